@@ -1,0 +1,75 @@
+"""Write, check, read and train on gradients in Keras 3."""
+
+from kgrad import callbacks, layers, ops, regularizers
+from kgrad._analysis.attribution import Attribution
+from kgrad._analysis.class_activation import grad_cam
+from kgrad._analysis.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
+from kgrad._analysis.integrated import integrated_gradients
+from kgrad._analysis.sensitivities import sensitivity
+from kgrad._analysis.smoothed import smoothgrad
+from kgrad._checking.check import check_gradients
+from kgrad._checking.report import GradientCheckError, GradientReport
+from kgrad._export import export
+from kgrad._rules.decorator import custom_gradient
+from kgrad.callbacks import GradientMonitor, InputGradient
+from kgrad.layers import (
+    Derivatives,
+    FixedPoint,
+    GradientClip,
+    GradientReversal,
+    GradientScale,
+    LearnedStepQuantizer,
+    Linear,
+    StraightThrough,
+)
+from kgrad.regularizers import (
+    CrossLipschitz,
+    GradientPenalty,
+    GradientRegularizer,
+    JacobianNorm,
+    LossGradient,
+    Monotonic,
+    Regularized,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attribution",
+    "CrossLipschitz",
+    "Derivatives",
+    "FixedPoint",
+    "GradientCheckError",
+    "GradientClip",
+    "GradientMonitor",
+    "GradientPenalty",
+    "GradientRegularizer",
+    "GradientReport",
+    "GradientReversal",
+    "GradientScale",
+    "InputGradient",
+    "JacobianNorm",
+    "LearnedStepQuantizer",
+    "Linear",
+    "LossGradient",
+    "Monotonic",
+    "Regularized",
+    "StraightThrough",
+    "callbacks",
+    "check_gradients",
+    "custom_gradient",
+    "export",
+    "grad_cam",
+    "gradient",
+    "hessian",
+    "hvp",
+    "integrated_gradients",
+    "jacobian",
+    "jvp",
+    "laplacian",
+    "layers",
+    "ops",
+    "regularizers",
+    "sensitivity",
+    "smoothgrad",
+]

@@ -1,0 +1,1 @@
+"""Derivatives and attributions over whole data sets, with NumPy out."""

@@ -1,0 +1,112 @@
+"""Grad-CAM (Selvaraju and others, 2017)."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops, tree
+
+from kgrad._analysis.attribution import Attribution
+from kgrad._analysis.query import Batch, Query
+from kgrad._models.layer_tree import Place, all_layers, places
+from kgrad._models.tensors import at_least_float32, describe
+from kgrad.ops._directional import solve_gradient
+from kgrad.ops._problem import Problem
+
+_CONVOLUTIONS = (
+    *(layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
+    *(
+        layers.SeparableConv1D,
+        layers.SeparableConv2D,
+        layers.DepthwiseConv1D,
+        layers.DepthwiseConv2D,
+    ),
+)
+
+
+def grad_cam(
+    model: keras.Model,
+    x: Any,
+    *,
+    target: Any = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Attribution:
+    """Where in each input the evidence for the target lies, as `(rows, *spatial)` maps.
+
+    The channels of a feature map are weighted by their mean gradient and summed. The positive part
+    is resized linearly to the input, and not normalised. `wrt` names the layer with that feature
+    map: by default the last convolution to run. The other keywords are those of `kgrad.gradient`.
+    """
+    query = Query.of_call(locals(), default_wrt=_last_convolution)
+    place, spec = query.function.inner_layer(query.source.first), query.survey.point
+    if place is None or tree.is_nested(spec) or not 2 <= len(spec.shape) <= 4:
+        raise ValueError(
+            "`wrt` must name a layer whose output is one feature map, with channels and one to "
+            f"three spatial axes. Received: wrt={wrt!r}, with {describe(spec)} for each example"
+        )
+    channels_first = _data_format(query, place) == "channels_first"
+    rank = len(spec.shape) - 1
+    spatial = tuple(range(1 + channels_first, 1 + channels_first + rank))
+    size = _input_size(query.source.first, rank, channels_first)
+
+    def kernel(batch: Batch) -> Any:
+        problem = Problem.of_model(query.function, batch.x, indices=batch.indices)
+        weights = ops.mean(at_least_float32(solve_gradient(problem)[1]), spatial, keepdims=True)
+        return ops.relu(ops.sum(weights * at_least_float32(problem.x), 1 if channels_first else -1))
+
+    maps = (_resize(step.run(), size) for step in query.steps("grad_cam", kernel, query.capacity()))
+    values = query.collect("Grad-CAM map", maps, int(np.prod(size)))
+    return Attribution(values, query, "Grad-CAM", is_map=True)
+
+
+def _last_convolution(model: keras.Layer, order: list[str]) -> str:
+    convolutions = {
+        place.path
+        for place in places(model)
+        if isinstance(place.layer, _CONVOLUTIONS) and place.repeated_by is None
+    }
+    for path in reversed(order):
+        if path in convolutions:
+            return path if "/" in path else f"{model.name}/{path}"
+    raise ValueError(
+        f"Grad-CAM needs a convolution, and model '{model.name}' runs none. Name a layer that "
+        "gives a feature map with `wrt`, or use `integrated_gradients`."
+    )
+
+
+def _data_format(query: Query, place: Place) -> str:
+    """That of the layer, else of any layer of the model that has one."""
+    formats = (vars(layer).get("data_format") for layer in [place.layer, *all_layers(query.model)])
+    return next(filter(None, formats), keras.config.image_data_format())
+
+
+def _input_size(x: Any, rank: int, channels_first: bool) -> tuple[int, ...]:
+    shapes = [leaf.shape[1:] for leaf in tree.flatten(x) if leaf is not None]
+    # An input with channels, or else one without them, such as token ids.
+    sizes = [s[1:] if channels_first else s[:-1] for s in shapes if len(s) == rank + 1]
+    sizes = sizes or [shape for shape in shapes if len(shape) == rank]
+    if not sizes:
+        raise ValueError(
+            f"Grad-CAM resizes its map to an input with {rank} spatial axes, and there is none. "
+            f"Reshape outside the model. Received: x={describe(x)}"
+        )
+    return max(sizes, key=lambda size: np.prod(size))
+
+
+def _resize(maps: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Linear interpolation between cell centres. Keras resizes in two dimensions only."""
+    for axis, length in enumerate(size, 1):
+        old = maps.shape[axis]
+        at = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
+        below = at.astype(int)
+        share = (at - below).astype(maps.dtype).reshape(-1, *[1] * (maps.ndim - axis - 1))
+        lower, upper = maps.take(below, axis), maps.take(np.minimum(below + 1, old - 1), axis)
+        maps = lower + share * (upper - lower)
+    return maps

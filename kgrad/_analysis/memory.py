@@ -1,0 +1,38 @@
+"""How much work fits in a batch, and how large a result fits in memory."""
+
+import contextlib
+import os
+import pathlib
+
+#: Numbers held by one batch's forward pass: 32 MB in float32, and a few times that with gradients.
+BATCH_BUDGET = 2**23
+MAX_ROWS = 4096
+
+
+class ResultTooLargeError(MemoryError, ValueError):
+    pass
+
+
+def rows_within_budget(numbers_per_row: int) -> int:
+    rows = max(1, min(MAX_ROWS, BATCH_BUDGET // max(numbers_per_row, 1)))
+    return 2 ** (rows.bit_length() - 1)
+
+
+def require_room(what: str, rows: int, numbers_per_row: int) -> None:
+    needed, total = 4 * rows * numbers_per_row, _total_memory()
+    if total is not None and needed > total:
+        raise ResultTooLargeError(
+            f"The {what} of {rows:,} rows has {rows * numbers_per_row:,} entries and needs "
+            f"{needed / 2**30:,.1f} GiB, but this machine has {total / 2**30:,.1f} GiB. Pass fewer "
+            "rows, keep one output with `target`, or use `jvp`, `hvp` or `laplacian`, which never "
+            "form the matrix."
+        )
+
+
+def _total_memory() -> int | None:
+    limits = []
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no `sysconf`.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):  # A container's limit.
+        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)

@@ -1,0 +1,81 @@
+"""SmoothGrad (Smilkov and others, 2017)."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kgrad._analysis.attribution import Attribution
+from kgrad._analysis.query import Batch, Query, Step
+from kgrad._analysis.sampling import Neighbourhood, plan
+from kgrad._backend import Tensor
+from kgrad._models.arguments import require_count, require_number
+from kgrad._models.inputs import float_dtype
+from kgrad._models.tensors import as_matrix, split_axis
+
+
+def smoothgrad(
+    model: keras.Model,
+    x: Any,
+    *,
+    samples: int = 32,
+    noise: float = 0.1,
+    seed: int | None = None,
+    target: Any = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Attribution:
+    """The mean gradient over noisy copies of each row.
+
+    Args:
+        samples: The number of copies.
+        noise: The standard deviation of the Gaussian noise, as a share of each example's range
+            (largest entry minus smallest, per input). Where that range is zero, it is absolute.
+        seed: Seeds the noise, which then does not depend on `batch_size` or the back end.
+        batch_size: The copies, over all rows, that are evaluated at once.
+
+    The other keywords are those of `kgrad.gradient`.
+    """
+    samples, noise = require_count("samples", samples), require_number("noise", noise, minimum=0)
+    query = Query.of_call(locals())
+    rows, group = plan(query, samples)
+    size, dtype = query.survey.point_size, float_dtype(query.model)
+    entropy = np.random.randint(2**31) if seed is None else require_count("seed", seed, minimum=0)
+
+    def kernel(batch: Batch) -> Any:
+        draws, weights = batch.shared
+        around = Neighbourhood(query, batch)
+        offsets = split_axis(draws, 2, around.leaves)
+        points = [leaf + offset * _range(leaf) for leaf, offset in zip(around.leaves, offsets)]
+        return around.mean_gradient(points, weights)
+
+    def average(step: Step) -> Any:
+        # A generator for each row, so that its noise is the same however the rows are batched.
+        sources = [np.random.default_rng([entropy, step.start + row]) for row in range(step.rows)]
+        parts: list[np.ndarray] = []
+        for done in range(0, samples, group):
+            draws = np.zeros((group, step.padded_rows, size), dtype)
+            for row, source in enumerate(sources):
+                draws[:, row] = noise * source.standard_normal((group, size), "float32")
+            weights = (np.arange(done, done + group) < samples).astype(dtype) / samples
+            part = step.run(draws, weights)
+            parts = [np.add(*pair) for pair in zip(parts, part)] if parts else part
+        return query.like_point(parts)
+
+    results = map(average, query.steps("smoothgrad", kernel, rows))
+    return Attribution(
+        query.collect("smoothed gradient", results, size), query, "smoothed gradient"
+    )
+
+
+def _range(leaf: Tensor) -> Tensor:
+    matrix = as_matrix([leaf])
+    spread = ops.max(matrix, axis=1) - ops.min(matrix, axis=1)
+    spread = ops.where(spread > 0, spread, ops.ones_like(spread))
+    return ops.reshape(spread, (-1, *[1] * (len(leaf.shape) - 1)))

@@ -1,0 +1,18 @@
+"""The few primitives that differ between frameworks. `native` is the active implementation."""
+
+import importlib
+
+import keras
+
+from kgrad._backend.interface import Backend, Tensor
+
+__all__ = ["NAME", "Tensor", "native"]
+
+NAME: str = keras.config.backend()
+if NAME not in ("tensorflow", "jax", "torch"):
+    raise ImportError(
+        "kgrad needs a Keras back end with automatic differentiation. Set KERAS_BACKEND to "
+        f"'tensorflow', 'jax' or 'torch'. Received: {NAME!r}"
+    )
+
+native: Backend = importlib.import_module(f"kgrad._backend.{NAME}_backend").BACKEND

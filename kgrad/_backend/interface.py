@@ -1,0 +1,97 @@
+"""What a back end provides. Where frameworks mostly agree, the common behaviour is the default."""
+
+import abc
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+Tensor = Any
+FlatFunction = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
+Pullback = Callable[[list[Tensor | None]], list[Tensor | None]]
+FlatRule = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
+Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], list[Any]], Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(abc.ABC):
+    #: Whether `program` compiles, and so wants every batch to have one size.
+    compiles = True
+    #: Whether `attach` runs a rule at once rather than in the backward pass.
+    traces_rules = False
+
+    @abc.abstractmethod
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        """Run `fn(primals) -> (outputs, aux)`; return the outputs, a pullback and `aux`.
+
+        The pullback can be called many times and differentiated. An upstream of `None` is zeros. It
+        returns a gradient for each primal, then each variable; `None` where there is no path.
+        """
+
+    @abc.abstractmethod
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        """Return `outputs`, whose gradient is now `rule(upstreams, returned_outputs)`."""
+
+    @abc.abstractmethod
+    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+        """Stack `fn(i)` for i below `count`, `chunk` at a time. `fn` only calls pullbacks."""
+
+    @abc.abstractmethod
+    def program(self, jit: bool) -> Program:
+        """Return `run(fn, variables, arrays)`, which computes `fn(arrays)` and changes no state.
+
+        It traces `fn` once per set of shapes and keeps no reference to it, so a cached program
+        does not keep a model alive.
+        """
+
+    @abc.abstractmethod
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        """Return the batches in a call of `train_function`, and arguments that replay them."""
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        """The variable's present value as a tensor that a later assignment leaves alone."""
+        return variable.value
+
+    def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Return a context in which the framework's own generator always starts as it is now."""
+        return contextlib.nullcontext
+
+    def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
+        """Run `fn(arrays)` for its shapes and Python side effects, as cheaply as possible."""
+        fn(arrays)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """The tensor's values, possibly as a read-only view."""
+        return np.asarray(tensor)
+
+    def untraced(self, function: Function) -> Function:
+        """Hide `function` from the framework's Python rewriter."""
+        return function
+
+    def require_shape(self, tensor: Tensor, like: Tensor, message: str) -> Tensor:
+        """Check at run time the dimensions that were unknown while tracing."""
+        return tensor
+
+    def warn_if(self, condition: Tensor, message: str) -> None:
+        """Tell the user `message` whenever any per-row flag in `condition` turns out true."""
+        if self.to_numpy(condition).any():
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def replica_count(self) -> int:
+        """The number of replicas whose losses are summed in the current context."""
+        return 1
+
+    def is_lent(self, variable: keras.Variable) -> bool:
+        """Whether a running `fit` holds the variable's value, so that writing it would be lost."""
+        return False
+
+    def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
+        """Whether the running trace would treat the variable as a constant."""
+        return False

@@ -1,0 +1,100 @@
+"""Undocumented Keras behaviour that kgrad relies on; `tests/test_keras_internals.py` pins it."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, Self
+
+import keras
+
+Tensor = Any
+
+
+class Scope(keras.StatelessScope):
+    """A stateless scope that nests, and records what happens in it.
+
+    Variables read as in `values` (uncast), else as in the enclosing scope. Assignments and
+    `add_loss` terms stay inside until `replay` is given them.
+    """
+
+    def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
+        super().__init__(collect_losses=True)
+        self.state_mapping.update((id(variable), value) for variable, value in values)
+        #: Every variable that was read, by id, in the order of first reading.
+        self.reads: dict[int, keras.Variable] = {}
+        self._assigned: dict[int, keras.Variable] = {}
+        self._loss_owners: dict[int, keras.Layer] = {}
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        self.reads.setdefault(id(variable), variable)
+        value = self.state_mapping.get(id(variable))
+        if value is None and self.original_scope is not None:
+            return self.original_scope.get_current_value(variable)
+        return value
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        self._assigned[id(update[0])] = update[0]
+        super().add_update(update)
+
+    def add_loss(self, loss: Tensor) -> None:
+        # A loss counts only for the layer that added it, and `Layer.add_loss` does not say which.
+        self._loss_owners[id(loss)] = sys._getframe(1).f_locals["self"]
+        super().add_loss(loss)
+
+    def effects(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The assigned values and the added losses."""
+        return [self.state_mapping[key] for key in self._assigned], list(self.losses)
+
+    def replay(self, effects: tuple[list[Tensor], list[Tensor]] | None = None) -> None:
+        """After leaving the scope, apply its effects, or the given stand-ins for them."""
+        values, losses = effects or self.effects()
+        for variable, value in zip(self._assigned.values(), values):
+            variable.assign(value)
+        for original, loss in zip(self.losses, losses):
+            self._loss_owners[id(original)].add_loss(loss)
+        if self.original_scope is not None and self.losses:
+            # Layers know their losses by id, so no later tensor may reuse one of these.
+            self.original_scope.__dict__.setdefault("retired_scopes", []).append(self)
+
+
+def scoped_value(variable: keras.Variable) -> tuple[bool, Tensor | None]:
+    """Whether a stateless scope is open, and the value that it gives `variable`."""
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        scope = probe.original_scope
+    return (False, None) if scope is None else (True, scope.get_current_value(variable))
+
+
+def stored_value(variable: keras.Variable) -> Tensor | None:
+    """The variable's own storage: `None` before initialisation and while JAX's `fit` holds it."""
+    return variable._value
+
+
+def direct_sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Model):
+        return layer.layers
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_weights(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Variable]]:
+    """The weights created trainable and those created not, each in order, frozen or not."""
+    return list(layer._trainable_variables), list(layer._non_trainable_variables)
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The metrics that the model holds as attributes, without those that `compile` made."""
+    return list(model._metrics)
+
+
+def compiled_loss_weights(model: keras.Model) -> Any:
+    return model._compile_config.config["loss_weights"] if model.compiled else None
+
+
+def serialize_shared(model: keras.Layer) -> dict[str, Any]:
+    """Serialise `model` so that its other uses in the same file load as the same object."""
+    config = keras.saving.serialize_keras_object(model)
+    # Keras marks the first use when it meets the second, by which time this dict has been copied.
+    config["shared_object_id"] = id(model)
+    return config

@@ -1,0 +1,193 @@
+"""The primitives on TensorFlow."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import keras
+import tensorflow as tf
+
+from kgrad._backend import tensorflow_internals as internals
+from kgrad._backend.interface import (
+    Backend,
+    FlatFunction,
+    FlatRule,
+    Function,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.keras_internals import Scope
+
+_CONTROL_FLOW = {
+    *("While", "StatelessWhile", "If", "StatelessIf"),
+    *("PartitionedCall", "StatefulPartitionedCall"),  # These may hide any of the above.
+}
+_MAX_UNROLLED = 32
+_thread = threading.local()
+
+
+class TensorFlowBackend(Backend):
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        # Copies, so that a primal which `fn` also closes over counts as a constant there.
+        copies = [tf.identity(primal) for primal in primals]
+        sources = copies + [variable.value for variable in variables]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            outputs, aux = fn(copies)
+            # The tape overwrites the upstream of a tensor that is listed twice.
+            targets = [tf.identity(output) for output in outputs]
+
+        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            live = [index for index, upstream in enumerate(upstreams) if upstream is not None]
+            with internals.differentiable_resize_gradients():
+                gradients = tape.gradient(
+                    [targets[i] for i in live], sources, [upstreams[i] for i in live]
+                )
+            return [_dense(gradient, source) for gradient, source in zip(gradients, sources)]
+
+        return outputs, pullback, aux
+
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        if getattr(_thread, "vectorizing", False):
+            raise NotImplementedError("Vectorising would drop this rule; `map_range` loops.")
+        attached: list[Tensor] = []
+
+        @tf.custom_gradient
+        def identity(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+            @self.untraced
+            def gradient(*upstreams: Tensor) -> list[Tensor | None]:
+                dense = [
+                    tf.zeros_like(output) if upstream is None else _dense(upstream, output)
+                    for upstream, output in zip(upstreams, attached)
+                ]
+                return rule(dense, attached) + [None] * len(outputs)
+
+            return [tf.identity(tensor) for tensor in tensors[len(primals) :]], gradient
+
+        attached.extend(identity(*primals, *map(tf.stop_gradient, outputs)))
+        return list(attached)
+
+    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+        def unrolled() -> Tensor:
+            return tf.stack([fn(tf.constant(index)) for index in range(count)])
+
+        # Eagerly there is no graph to grow, and vectorising would trace one on every call.
+        if tf.executing_eagerly() or count == 1:
+            return unrolled()
+        graph = tf.compat.v1.get_default_graph()
+        if not any(op.type in _CONTROL_FLOW for op in graph.get_operations()):
+            try:
+                return _vectorized(fn, count, chunk)
+            except (NotImplementedError, TypeError, ValueError):
+                pass  # An error that is not about vectorising comes again below.
+        if internals.under_xla() and count <= _MAX_UNROLLED:
+            return unrolled()  # XLA cannot differentiate a loop around a recurrent layer's loop.
+        return _loop(fn, count)
+
+    def program(self, jit: bool) -> Program:
+        graphs: dict[Any, Any] = {}
+
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            def stateless(*tensors: Tensor) -> Any:
+                with Scope():
+                    return fn(list(tensors))
+
+            tensors = [tf.convert_to_tensor(array) for array in arrays]
+            key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+            if key not in graphs:
+                function = tf.function(stateless, autograph=False, jit_compile=jit)
+                graphs[key] = function.get_concrete_function(*tensors)
+            return graphs[key](*tensors)
+
+        return run
+
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        steps = list(itertools.islice(arguments[0], model.steps_per_execution))
+        if not steps:
+            raise StopIteration  # How `train_function` tells `fit` that the data has run out.
+        local_results = model.distribute_strategy.experimental_local_results
+        batches = [
+            tf.nest.map_structure(_concatenate_replicas, *local_results(step)) for step in steps
+        ]
+        return batches, (iter(steps),)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return tf.convert_to_tensor(variable.value)
+
+    def untraced(self, function: Function) -> Function:
+        hidden = tf.autograph.experimental.do_not_convert(function)
+        return cast(Function, functools.wraps(function)(hidden))
+
+    def require_shape(self, tensor: Tensor, like: Tensor, message: str) -> Tensor:
+        expected = list(like.shape)
+        # A lone unknown dimension in the same place is the batch. Checking it would keep
+        # gradients that nothing needs from being pruned.
+        if list(tensor.shape) == expected and expected.count(None) <= 1:
+            return tensor
+        shapes = ["Expected shape:", tf.shape(like), "Received shape:", tf.shape(tensor)]
+        same = tf.reduce_all(tf.shape(tensor) == tf.shape(like))
+        with tf.control_dependencies([tf.Assert(same, [message, *shapes], summarize=8)]):
+            # XLA drops assertions, but not a reshape that cannot be done.
+            return tf.reshape(tensor, tf.shape(like))
+
+    def warn_if(self, condition: Tensor, message: str) -> None:
+        if tf.executing_eagerly():
+            super().warn_if(condition, message)
+        elif not internals.under_xla():  # XLA has no way to reach the host.
+            tf.cond(tf.reduce_any(condition), lambda: tf.raw_ops.PrintV2(input=message), tf.no_op)
+
+    def replica_count(self) -> int:
+        return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _dense(gradient: Any, like: Tensor) -> Tensor | None:
+    """Densify the `IndexedSlices` that a gather leaves, and restore the static shape."""
+    if gradient is None:
+        return None
+    gradient = tf.convert_to_tensor(gradient)
+    gradient.set_shape(like.shape)
+    return gradient
+
+
+def _concatenate_replicas(*parts: Any) -> Any:
+    return parts[0] if len(parts) == 1 or parts[0] is None else tf.concat(parts, axis=0)
+
+
+def _loop(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
+    # The loop needs its dtype up front; float64 carries every float exactly.
+    dtypes = []
+
+    def body(index: Tensor) -> Tensor:
+        result = fn(index)
+        dtypes.append(result.dtype)
+        return tf.cast(result, "float64")
+
+    return tf.cast(tf.map_fn(body, tf.range(count), fn_output_signature="float64"), dtypes[0])
+
+
+def _vectorized(fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+    def vectorize(start: Any, size: int) -> Tensor:
+        _thread.vectorizing = True
+        try:
+            return internals.inline_vectorized_range(lambda index: fn(start + index), size)
+        finally:
+            _thread.vectorizing = False
+
+    if count <= chunk:
+        return vectorize(0, count)
+    chunks = -(-count // chunk)
+    size = -(-count // chunks)
+    stacked = _loop(lambda index: vectorize(index * size, size), chunks)
+    result = tf.reshape(stacked, tf.concat([[chunks * size], tf.shape(stacked)[2:]], axis=0))
+    result.set_shape([chunks * size, *stacked.shape[2:]])
+    return result[:count]
+
+
+BACKEND = TensorFlowBackend()

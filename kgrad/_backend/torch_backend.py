@@ -1,0 +1,137 @@
+"""The primitives on torch."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import keras
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kgrad._backend.interface import (
+    Backend,
+    FlatFunction,
+    FlatRule,
+    Function,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.keras_internals import Scope
+
+
+class _Identity(torch.autograd.Function):
+    """Returns the tensors that follow the first `count`, with `rule` as their backward pass."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rule: FlatRule, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors[count:])
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        context.rule = inputs[0]
+        context.save_for_backward(*output)
+
+    @staticmethod
+    def backward(context: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = context.rule(list(upstreams), list(context.saved_tensors))
+        return None, None, *gradients, *[None] * len(upstreams)
+
+
+class TorchBackend(Backend):
+    compiles = False
+
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        # `evaluate` and `predict` switch gradients off; fused attention has no second derivative.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            copies = [
+                primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
+                for primal in primals
+            ]
+            sources = copies + [variable.value for variable in variables]
+            outputs, aux = fn(copies)
+
+        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            live = [
+                i for i, up in enumerate(upstreams) if up is not None and outputs[i].requires_grad
+            ]
+            if not live:
+                return [None] * len(sources)
+            gradients = torch.autograd.grad(
+                [outputs[index] for index in live],
+                sources,
+                [upstreams[index] for index in live],
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+            return list(gradients)
+
+        return outputs, pullback, aux
+
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        detached = [output.detach() for output in outputs]
+        return list(_Identity.apply(rule, len(primals), *primals, *detached))
+
+    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+        indices = keras.ops.arange(count, dtype="int32")
+        if count > 1:
+            try:
+                return torch.vmap(fn, chunk_size=chunk if count > chunk else None)(indices)
+            except RuntimeError:
+                pass  # An error that is not about vectorising comes again below.
+        return torch.stack([fn(index) for index in indices])
+
+    def program(self, jit: bool) -> Program:
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
+            gc.collect(1)
+            with torch.no_grad(), Scope(), self.freeze_randomness()():
+                return fn([keras.ops.convert_to_tensor(a, a.dtype.name) for a in arrays])
+
+        return run
+
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        return list(arguments[0]), arguments
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        # A forward pass may assign its state in place.
+        return variable.value if variable.trainable else variable.value.clone()
+
+    def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        # Keras's `Dropout` without a seed draws from torch's generator, not from its own state.
+        generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        frozen = [generator.get_state() for generator in generators]
+
+        @contextlib.contextmanager
+        def replay() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for generator, state in zip(generators, frozen):
+                    stack.callback(generator.set_state, generator.get_state())
+                    generator.set_state(state)
+                yield
+
+        return replay
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16:
+            return tensor.numpy(force=True)
+        return keras.ops.convert_to_numpy(tensor)
+
+    def untraced(self, function: Function) -> Function:
+        # `torch.compile` cannot differentiate twice.
+        return cast(Function, functools.wraps(function)(torch.compiler.disable(function)))
+
+
+BACKEND = TorchBackend()

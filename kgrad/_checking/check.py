@@ -1,0 +1,64 @@
+"""`check_gradients`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kgrad._checking.comparison import Comparison
+from kgrad._checking.report import GradientCheckError, GradientReport
+from kgrad._checking.subject import make_subject
+from kgrad._models.arguments import require_count, require_number
+
+
+def check_gradients(
+    subject: Callable[..., Any],
+    inputs: Any,
+    *,
+    order: int = 1,
+    reference: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    raise_on_failure: bool = True,
+    training: bool = False,
+) -> GradientReport:
+    """Check the gradient of each input and trainable weight, under a random upstream.
+
+    Nothing changes, except that an unbuilt layer is built.
+
+    Args:
+        subject: A function, layer or model, with any kind of custom gradient or none.
+        inputs: Its argument, or a list of them if it needs several.
+        order: Check derivatives up to this order.
+        reference: A function of the same inputs whose gradient the rule is meant to have.
+        rtol: The relative tolerance; by default it follows the dtype and the method.
+        atol: The absolute tolerance; by default it follows the size of the gradient.
+        seed: Seeds the upstream and the test directions.
+        raise_on_failure: Whether a wrong gradient raises `GradientCheckError`.
+        training: The mode in which a layer is called.
+
+    Example:
+
+    >>> @kgrad.custom_gradient
+    ... def square(x):
+    ...     return x * x, lambda upstream: upstream * x
+    >>> kgrad.check_gradients(square, [1.0, 2.0], raise_on_failure=False).failures
+    ['x']
+    """
+    order = require_count("order", order)
+    rtol = None if rtol is None else require_number("rtol", rtol, minimum=0)
+    atol = None if atol is None else require_number("atol", atol, minimum=0)
+    random = np.random.default_rng(seed)
+    checked = make_subject(subject, inputs, reference, training)
+    findings = []
+    for current in range(1, order + 1):
+        comparison = Comparison(checked, current, rtol, atol, random)
+        findings += comparison.findings()
+        if not all(finding.passed for finding in findings):
+            break  # The derivative of a wrong gradient says nothing new.
+        checked = checked.derivative(comparison.upstreams)
+    report = GradientReport(findings)
+    if raise_on_failure and not report.passed:
+        raise GradientCheckError(report)
+    return report

@@ -1,0 +1,63 @@
+"""Find the softmax or sigmoid that an output came from, and what went into it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import activations
+
+from kgrad._backend import Tensor
+from kgrad._models.layer_tree import places
+from kgrad._models.taps import Tap, call_tap, untapped
+
+_PLAIN_ACTIVATIONS = (activations.linear, activations.relu, activations.tanh)
+
+
+class Head(NamedTuple):
+    #: "softmax", "sigmoid", "scores" for a softmax's input, "plain" for others, or "unknown".
+    kind: str = "unknown"
+    logits: Tensor | None = None
+    axis: int = -1
+
+    def activate(self, logits: Tensor) -> Tensor:
+        if self.kind == "softmax":
+            return activations.softmax(logits, axis=self.axis)
+        return activations.sigmoid(logits)
+
+
+class HeadFinder:
+    """Taps that watch one pass of `model`, and the heads that they saw."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self.taps: list[Tap] = []
+        self._seen: list[tuple[Tensor, Head]] = []
+        layers = [model, *(place.layer for place in places(model) if place.repeated_by is None)]
+        for layer in layers:
+            self._watch_layer(layer)
+            for operation in layer.operations if isinstance(layer, keras.Function) else ():
+                # `ops.softmax` and `ops.sigmoid` on symbolic tensors leave such nodes.
+                kind = type(operation).__name__.lower()
+                if kind in ("softmax", "sigmoid") and not isinstance(operation, keras.Layer):
+                    hook = self._recorder(kind, getattr(operation, "axis", -1))
+                    self.taps.append(Tap(operation, "call", hook))
+
+    def head_of(self, output: Tensor) -> Head:
+        return next((head for tensor, head in self._seen if tensor is output), Head())
+
+    def _watch_layer(self, layer: keras.Layer) -> None:
+        activation = untapped(vars(layer).get("activation"))
+        if isinstance(layer, keras.layers.Softmax):
+            self.taps.append(call_tap(layer, self._recorder("softmax", layer.axis)))
+        elif activation in (activations.softmax, activations.sigmoid):
+            self.taps.append(Tap(layer, "activation", self._recorder(activation.__name__)))
+        elif activation in _PLAIN_ACTIVATIONS and hasattr(layer, "kernel_initializer"):
+            self.taps.append(call_tap(layer, self._recorder("plain")))
+
+    def _recorder(self, kind: str, axis: Any = -1) -> Callable[[Any, Any], Any]:
+        seen, axis = self._seen, axis if isinstance(axis, int) else -1
+
+        def record(argument: Any, result: Any) -> Any:
+            seen.append((result, Head(kind, None if kind == "plain" else argument, axis)))
+            return result
+
+        return record

@@ -1,0 +1,151 @@
+"""A model's declared inputs, and how users' values line up with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._models.layer_tree import places, uses_dtype
+from kgrad._models.tensors import describe, is_float, is_list_of_numbers, leaf_names, shapes_agree
+
+
+def declared_inputs(model: Any) -> Any:
+    """The `keras.Input`s of a Functional or Sequential model in their structure, else `None`."""
+    if isinstance(model, keras.Sequential):
+        inputs = getattr(model, "inputs", None) if model.built else None
+        return inputs[0] if inputs and len(inputs) == 1 else None
+    return model.input if isinstance(model, keras.Function) and callable(model) else None
+
+
+def declarations(model: Any, x: Any) -> list[keras.KerasTensor | None]:
+    """For each leaf of `x`, the `keras.Input` that it feeds, where the model declares any."""
+    declared, leaves = declared_inputs(model), tree.flatten(x)
+    if declared is None:
+        return [None] * len(leaves)
+    if isinstance(x, dict):
+        by_name = _by_name(declared)
+        if missing := [name for name in by_name if name not in x]:
+            raise ValueError(
+                f"`x` lacks the input(s) {missing} of model '{model.name}'. Pass a dict with the "
+                f"keys {list(by_name)}. Received keys: {list(x)}"
+            )
+        declared = {name: by_name.get(name) for name in x}
+    if len(tree.flatten(declared)) != len(leaves):
+        raise ValueError(
+            f"Model '{model.name}' takes the input(s) {list(_by_name(declared))}; pass one array "
+            f"for each. Received: x={describe(x)}"
+        )
+    return tree.flatten(declared)
+
+
+def input_names(model: Any, x: Any) -> list[str]:
+    """For each leaf of `x`, its dict key, else its `keras.Input`'s name, else its position."""
+    declared = declarations(model, x)
+    if isinstance(x, dict):
+        return ["/".join(map(str, path)) for path, _ in tree.flatten_with_path(x)]
+    return [spec.name if spec is not None else n for spec, n in zip(declared, leaf_names(x, "x"))]
+
+
+def float_dtype(model: Any) -> str:
+    """The dtype in which float inputs are differentiated. Half types would lose the result."""
+    return "float64" if uses_dtype(model, "float64") else keras.config.floatx()
+
+
+def as_arrays(model: Any, x: Any) -> Any:
+    """`x` as a structure of NumPy arrays, one per input, copying nothing that is an array."""
+    declared = declared_inputs(model)
+    several = isinstance(declared, dict) or len(tree.flatten(declared)) > 1
+    if hasattr(x, "columns") and several:
+        x = {name: x[name] for name in x.columns}
+    if isinstance(x, Mapping):
+        wanted = _by_name(declared) if declared is not None else x
+        if not all(name in x for name in wanted):
+            declarations(model, dict.fromkeys(x))
+        return {name: _leaves_as_arrays(x[name]) for name in x if name in wanted}
+    if several and isinstance(x, list | tuple):
+        return type(x)(map(_leaves_as_arrays, x))
+    return _leaves_as_arrays(x)
+
+
+def check_shapes(model: Any, x: Any) -> None:
+    for name, leaf, spec in zip(input_names(model, x), tree.flatten(x), declarations(model, x)):
+        if spec is None or leaf is None:
+            continue
+        got, wanted = tuple(leaf.shape[1:]), tuple(spec.shape[1:])
+        # Keras adds or drops a last axis of size one.
+        if not any(
+            shapes_agree(shape, wanted)
+            for shape in (got, (*got, 1), got[:-1] if got[-1:] == (1,) else got)
+        ):
+            raise ValueError(
+                f"Input '{name}' of `x` must have shape {(None, *wanted)}, rows first. Reshape it, "
+                f"and pass one example as `x[None]`. Received shape: {tuple(leaf.shape)}"
+            )
+
+
+def as_tensors(function: Any, x: Any, *, cast_integers: bool = True) -> Any:
+    """`x` as tensors for `function`, with integers cast where they stand for floats."""
+
+    def gather(value: Any) -> Any:
+        return np.asarray(value) if is_list_of_numbers(value) else None
+
+    x = tree.traverse(gather, x)
+    leaves = [np.asarray(v) if isinstance(v, int | float) else v for v in tree.flatten(x)]
+    # Without declared inputs, integers beside floats are taken for ids, and alone for numbers.
+    no_floats = cast_integers and not any(map(is_float, leaves))
+
+    def convert(leaf: Any, spec: keras.KerasTensor | None) -> Tensor:
+        if leaf is None or isinstance(leaf, keras.KerasTensor):
+            return leaf
+        if isinstance(leaf, keras.Variable):
+            leaf = native.read(leaf)
+        if is_float(leaf) and ops.is_tensor(leaf):
+            return leaf
+        numeric = is_float(spec) if spec is not None else no_floats and "int" in str(leaf.dtype)
+        if numeric or is_float(leaf):
+            return ops.convert_to_tensor(leaf, float_dtype(function))
+        return ops.convert_to_tensor(leaf)
+
+    return tree.pack_sequence_as(x, list(map(convert, leaves, declarations(function, x))))
+
+
+def no_derivative_error(model: Any, names: list[str]) -> ValueError:
+    """The error for an output that does not depend differentiably on any of `names`."""
+    embeddings = [
+        place.path
+        for place in (places(model) if isinstance(model, keras.Layer) else ())
+        if isinstance(place.layer, keras.layers.Embedding) and place.path not in names
+    ]
+    remedy = (
+        f"Token ids have none: differentiate with respect to their embedding ({embeddings}), as "
+        f"in wrt={embeddings[0]!r}."
+        if embeddings
+        else "Look for `stop_gradient`, rounding, a cast to integers or a detour through NumPy "
+        "on the way, or choose another `wrt` or `output`."
+    )
+    listed = ", ".join(f"'{name}'" for name in names)
+    return ValueError(
+        f"The output does not depend differentiably on {listed}, so there is no derivative to "
+        f"return. {remedy}"
+    )
+
+
+def _by_name(declared: Any) -> dict[str, Any]:
+    if isinstance(declared, dict):
+        return dict(declared)
+    return {spec.name: spec for spec in tree.flatten(declared)}
+
+
+def _leaves_as_arrays(value: Any) -> Any:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _leaves_as_arrays(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not is_list_of_numbers(list(value)):
+        return type(value)(map(_leaves_as_arrays, value))
+    if hasattr(value, "to_numpy"):  # pandas. Keras gives a Series a column axis.
+        return value.to_numpy().reshape(len(value), *(value.shape[1:] or (1,)))
+    return native.to_numpy(value) if ops.is_tensor(value) else np.asarray(value)

@@ -1,0 +1,135 @@
+"""The layers inside a model, their paths, and the paths of their weights."""
+
+import collections
+import difflib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from kgrad._backend.keras_internals import direct_sublayers
+from kgrad._models.tensors import dtype_of
+
+
+class Place(NamedTuple):
+    path: str
+    layer: keras.Layer
+    #: The enclosing layer that runs this one repeatedly, if any.
+    repeated_by: keras.Layer | None
+
+
+def unwrap(model: Any) -> Any:
+    """See through `Regularized`."""
+    while hasattr(model, "_kgrad_wrapped"):
+        model = model._kgrad_wrapped()
+    return model
+
+
+def places(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[Place]:
+    """Every layer below `layer`, depth first. A shared layer appears once per parent."""
+    repeats = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
+    if loop is None and (repeats or getattr(layer, "_kgrad_repeats_sublayers", False)):
+        loop = layer
+    for child in direct_sublayers(layer):
+        if not isinstance(child, keras.layers.InputLayer):
+            yield Place(prefix + child.name, child, loop)
+            yield from places(child, f"{prefix}{child.name}/", loop)
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return [layer, *(place.layer for place in places(layer))]
+
+
+def find_layer(model: keras.Layer, name: str, input_names: list[str]) -> Place:
+    """The layer that `wrt=name` means: a full path, or the unique end of one."""
+    every = list(places(model))
+    found = [place for place in every if place.path == name and "/" in name]
+    found = found or [place for place in every if f"/{place.path}".endswith(f"/{name}")]
+    found = found or [p for p in every if f"{model.name}/{p.path}" == name]
+    if not found:
+        known = input_names + [place.path for place in every]
+        by_name = {path.rsplit("/", 1)[-1]: path for path in known} | {path: path for path in known}
+        near = [by_name[match] for match in difflib.get_close_matches(name, by_name, 5, 0.5)]
+        listed = f"Did you mean one of {sorted(set(near))}?" if near else f"It has {known[:20]}."
+        raise ValueError(
+            f"`wrt` must name an input or a layer of model '{model.name}'. {listed} "
+            f"Received: wrt={name!r}"
+        )
+    if len({id(place.layer) for place in found}) > 1:
+        paths = [p.path if "/" in p.path else f"{model.name}/{p.path}" for p in found]
+        raise ValueError(
+            f"`wrt` is ambiguous: pass one of the paths {paths}. Received: wrt={name!r}"
+        )
+    if loop := found[0].repeated_by:
+        raise ValueError(
+            f"Layer '{found[0].path}' runs several times inside '{loop.name}', so it has no single "
+            f"output. Use wrt={loop.name!r}. Received: wrt={name!r}"
+        )
+    return found[0]
+
+
+def weight_paths(layer: keras.Layer) -> dict[int, str]:
+    """A distinct path for each weight, by id: Keras's own unless two weights share it."""
+    weights = layer.weights
+    paths = {id(weight): weight.path for weight in weights}
+    counts = collections.Counter(paths.values())
+    for place in places(layer):  # Deeper places come later and win.
+        for weight in place.layer.weights:
+            if counts[weight.path] > 1:
+                paths[id(weight)] = f"{place.path}/{weight.name}"
+    seen: collections.Counter[str] = collections.Counter()
+    for key, path in paths.items():
+        paths[key] = f"{path}_{seen[path]}" if seen[path] else path
+        seen[path] += 1
+    return paths
+
+
+def is_plain_dense(layer: Any) -> bool:
+    """Whether `layer` is exactly Keras's `Dense` or kgrad's `Linear`, whose maths is known."""
+    kind = type(layer)
+    ours = "_kgrad_plain_affine" in vars(kind) and kind.__module__.startswith("kgrad.")
+    return ours or kind is keras.layers.Dense
+
+
+def uses_dtype(model: Any, dtype: str) -> bool:
+    return isinstance(model, keras.Layer) and any(
+        layer.compute_dtype == dtype for layer in all_layers(model)
+    )
+
+
+def row_coupling_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The layers that, in training, make one row's output depend on the other rows."""
+    return [
+        layer
+        for layer in all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    ]
+
+
+def float64_is_honoured() -> bool:
+    return keras.backend.result_type("float64", "float64") == "float64" and (
+        dtype_of(ops.add(*[ops.ones((), "float64")] * 2)) == "float64"
+    )
+
+
+def require_honest_precision(model: keras.Layer) -> None:
+    precise = [layer for layer in all_layers(model) if layer.compute_dtype == "float64"]
+    if precise and not float64_is_honoured():
+        raise ValueError(
+            f"Layer '{precise[-1].name}' asks for float64, but on {keras.config.backend()} Keras "
+            "would silently compute it in float32. Use float32, or enable float64 before building "
+            "the model with `keras.config.set_x64_mode('explicit_x64')`."
+        )
+
+
+def require_built(model: keras.Layer) -> None:
+    # Only a model that has nothing left to create loses nothing by being called.
+    defaults = (keras.Layer.build, keras.Model.build)
+    if not model.built and any(
+        not layer.built and type(layer).build not in defaults for layer in all_layers(model)
+    ):
+        raise ValueError(
+            f"`model` must be built, but '{model.name}' has no weights yet. Train it, load it, or "
+            "call it once on a batch."
+        )

@@ -1,0 +1,36 @@
+"""Read and set Keras masks. Where they are stored is private, so two tiny layers do it."""
+
+from typing import Any
+
+import keras
+
+from kgrad._backend import Tensor
+
+
+class _MaskReader(keras.Layer):
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> list[Tensor | None]:
+        return [mask]
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Any) -> None:
+        return None
+
+
+class _MaskWriter(keras.Layer):
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return inputs
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Any) -> Any:
+        return previous_mask
+
+
+_read = _MaskReader(name="read_mask", autocast=False, dtype="float32")
+_write = _MaskWriter(name="write_mask", autocast=False, dtype="float32")
+
+
+def get_mask(tensor: Tensor) -> Tensor | None:
+    return _read(tensor)[0]
+
+
+def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    """Put `mask` on `tensor` itself, and return it."""
+    return tensor if mask is None else _write(tensor, mask=mask)

@@ -1,0 +1,1 @@
+"""`custom_gradient`, and the validation of what a rule returns."""

@@ -1,0 +1,97 @@
+"""Sort a decorated function's arguments into tensors that get a gradient, and the rest."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import native
+from kgrad._models.tensors import is_float
+from kgrad._rules.weights import refuse_raw_variable
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Call:
+    """One call of a decorated function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
+        self.layer = args[0] if args and isinstance(args[0], keras.Layer) else None
+        self.owner = (
+            f"layer '{self.layer.name}' ({type(self.layer).__name__})"
+            if self.layer is not None
+            else f"function `{getattr(function, '__name__', function)}`"
+        )
+        names = [p.name for p in signature.parameters.values() if p.kind in _POSITIONAL]
+        first = int(self.layer is not None)
+        if len(args) == first < len(names) and names[first] in kwargs:  # As in `layer(inputs=x)`.
+            self.args.append(self.kwargs.pop(names[first]))
+
+        #: The positional tensor arguments, by name.
+        self.tensors: dict[str, Any] = {}
+        for position in range(first, len(self.args)):
+            name = names[position] if position < len(names) else f"args[{position - first}]"
+            if not _passes_through(name) and any(map(_is_array, tree.flatten(self.args[position]))):
+                self.args[position] = tree.map_structure(self._to_tensor, self.args[position])
+                self.tensors[name] = self.args[position]
+        self._refuse_ungraded_tensors()
+
+    def run(self) -> tuple[Any, Callable[..., Any]]:
+        result = self.function(*self.args, **self.kwargs)
+        if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
+            raise TypeError(
+                f"With `custom_gradient`, {self.owner} must return `(outputs, grad)`, where `grad` "
+                f"is the rule, a function. Received: {type(result).__name__}"
+            )
+        return result
+
+    def _to_tensor(self, value: Any) -> Any:
+        if isinstance(value, keras.KerasTensor):
+            raise TypeError(
+                f"The rule of {self.owner} would be lost on a symbolic tensor. Call it inside a "
+                "layer's `call`, or through `keras.layers.Lambda`."
+            )
+        if isinstance(value, keras.Variable):
+            return native.read(value)
+        if isinstance(value, np.ndarray):
+            return ops.convert_to_tensor(value, keras.config.floatx() if is_float(value) else None)
+        return value
+
+    def _refuse_ungraded_tensors(self) -> None:
+        for name, value in self.kwargs.items():
+            floats = any(_is_array(leaf) and is_float(leaf) for leaf in tree.flatten(value))
+            if floats and not _passes_through(name):
+                raise TypeError(
+                    f"The float tensor `{name}` reached {self.owner} by keyword, where it would "
+                    "get no gradient. Pass it by position and return its gradient from the rule."
+                )
+        if isinstance(self.function, types.FunctionType):
+            code, scope = self.function.__code__, self.function.__globals__
+            captured = {name: scope[name] for name in code.co_names if name in scope}
+            for name, cell in zip(code.co_freevars, self.function.__closure__ or ()):
+                with contextlib.suppress(ValueError):  # Not yet bound.
+                    captured[name] = cell.cell_contents
+            for name, value in captured.items():
+                refuse_raw_variable(value, f"`{name}`, captured by {self.owner},")
+
+
+def _passes_through(name: str) -> bool:
+    return name in ("training", "mask") or name.endswith("_mask")
+
+
+def _is_array(value: Any) -> bool:
+    return ops.is_tensor(value) or isinstance(
+        value, np.ndarray | keras.Variable | keras.KerasTensor
+    )

@@ -1,0 +1,181 @@
+"""The `custom_gradient` decorator.
+
+The forward pass runs as ordinary code. Its outputs are then detached and sent, with the inputs
+and weights, through an identity that carries the rule. What the rule closes over therefore stays
+differentiable, which is what makes higher derivatives right.
+"""
+
+import collections
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import Scope
+from kgrad._models.masks import get_mask, with_mask
+from kgrad._models.state import isolated
+from kgrad._models.tensors import dtype_of, is_float, replace_leaves
+from kgrad._models.tracing import open_traces
+from kgrad._rules.arguments import Call
+from kgrad._rules.validation import Contract
+from kgrad._rules.weights import Weight, rule_weights
+
+# JAX traces rules when the function is called, so one that calls its own function must end.
+_MAX_RECURSION = 4
+_thread = threading.local()
+
+
+def custom_gradient(function: Callable[..., Any] | None = None, *, linear: bool = True) -> Any:
+    """Give a function, or a method of a layer or model, its own backward pass.
+
+    The decorated function returns `(outputs, grad)`. The rule `grad` takes one upstream gradient
+    per output, and returns gradients in the structure of the positional tensor arguments. If the
+    layer has float weights it returns the pair `(input_grads, variable_grads)`, the second a dict
+    by attribute path or a list in the order of `variables`. `None` stands for zeros.
+
+    The rule may declare two more arguments. `variables` is the layer's float weights in
+    `add_weight` order, then each sublayer's. `outputs` is the outputs with the rule attached, for
+    higher derivatives of a forward pass that autodiff cannot follow.
+
+    Args:
+        function: What to decorate.
+        linear: `False` if the rule is not linear in its upstream, as with clipping.
+
+    Example:
+
+    >>> class Scale(keras.Layer):
+    ...     def build(self, input_shape):
+    ...         self.gain = self.add_weight(shape=(), initializer="ones")
+    ...
+    ...     @kgrad.custom_gradient
+    ...     def call(self, inputs):
+    ...         def grad(upstream):
+    ...             return upstream * self.gain, {"gain": ops.sum(upstream * inputs)}
+    ...
+    ...         return inputs * self.gain, grad
+    >>> kgrad.check_gradients(Scale(), np.array([[1.0, 2.0]])).passed
+    True
+    """
+    if function is None:
+        return functools.partial(custom_gradient, linear=linear)
+    if not callable(function):
+        raise TypeError(
+            "`custom_gradient` decorates a function; its options are keyword-only. "
+            f"Received: {function!r}"
+        )
+    signature = inspect.signature(function)
+
+    @native.untraced
+    @functools.wraps(function)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        return _call_with_rule(Call(function, signature, args, kwargs), linear)
+
+    return decorated
+
+
+def _call_with_rule(call: Call, linear: bool) -> Any:
+    randomness = native.freeze_randomness()
+    outputs, rule, weights, state = _forward(call)
+    leaves = tree.flatten(outputs)
+    floats = [position for position, leaf in enumerate(leaves) if is_float(leaf)]
+    values = [state[id(weight.variable)][1] for weight in weights]
+    primals = [
+        leaf for leaf in tree.flatten(list(call.tensors.values())) if is_float(leaf)
+    ] + values
+    if not floats or not primals or not _announce(call, linear, leaves[floats[0]]):
+        return outputs
+    contract = Contract(call.owner, call.layer, call.tensors, weights, values)
+    declared = inspect.signature(rule).parameters
+
+    def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
+        zeros = [
+            None if leaf is None or is_float(leaf) else ops.zeros_like(leaf) for leaf in leaves
+        ]
+        upstream = replace_leaves(tree.pack_sequence_as(outputs, zeros), floats, upstreams)
+        per_output = upstream if isinstance(outputs, list | tuple) else [upstream]
+        extras = {"variables": list(values), "outputs": replace_leaves(outputs, floats, attached)}
+        extras = {name: value for name, value in extras.items() if name in declared}
+        _check_signature(call, rule, per_output, extras)
+        # Weights and seeds read as they did in the forward pass, whenever the rule runs.
+        with isolated(state.values(), randomness):
+            return contract.gradients(_run_rule(call, rule, per_output, extras))
+
+    attached = native.attach(primals, [leaves[position] for position in floats], flat_rule)
+    masked = [with_mask(new, get_mask(leaves[at])) for at, new in zip(floats, attached)]
+    return replace_leaves(outputs, floats, masked)
+
+
+def _forward(
+    call: Call,
+) -> tuple[Any, Callable[..., Any], list[Weight], dict[int, tuple[keras.Variable, Tensor]]]:
+    """Run the forward pass; return its outputs and rule, the weights, and the state it began in."""
+    variables = call.layer.variables if call.layer is not None else []
+    with Scope() as scope:
+        outputs, rule = call.run()
+    if call.layer is not None and len(call.layer.variables) > len(variables):
+        return _forward(call)  # That pass built sublayers, whose weights had no value yet.
+    owned = set(map(id, variables))
+    for variable in scope.reads.values():
+        if variable.trainable and is_float(variable) and id(variable) not in owned:
+            raise ValueError(
+                f"The trainable weight '{variable.path}' is used by {call.owner} but would get no "
+                "gradient. Pass it as a positional argument, or decorate a method of the layer "
+                "that owns it."
+            )
+    state = {id(v): (v, native.read(v)) for v in [*variables, *scope.reads.values()]}
+    scope.replay()
+    outputs = tree.map_structure(
+        lambda leaf: native.read(leaf) if isinstance(leaf, keras.Variable) else leaf, outputs
+    )
+    return outputs, rule, rule_weights(call.layer) if call.layer is not None else [], state
+
+
+def _announce(call: Call, linear: bool, output: Tensor) -> bool:
+    """Tell those who are tracing about this rule; return whether it should be attached."""
+    for trace in open_traces():
+        trace.has_rules = True
+        if not linear:
+            trace.nonlinear_rules.append(call.owner)
+    policy = call.layer.compute_dtype if call.layer is not None else None
+    if not linear and "float16" in (policy, dtype_of(output)):
+        warnings.warn(
+            f"The rule of {call.owner} is not linear, so loss scaling in float16 changes its "
+            "meaning: it sees the scaled gradient. Compile with `auto_scale_loss=False`, or use "
+            "bfloat16.",
+            stacklevel=2,
+        )
+    return not any(trace.bypass_rules for trace in open_traces())
+
+
+def _check_signature(call: Call, rule: Any, upstreams: Any, extras: dict[str, Any]) -> None:
+    signature = inspect.signature(rule)
+    try:
+        signature.bind(*upstreams, **extras)
+    except TypeError:
+        raise TypeError(
+            f"The gradient rule of {call.owner} must take {len(upstreams)} upstream argument(s), "
+            f"one per output, then optionally `variables` and `outputs`. Received: grad{signature}"
+        ) from None
+
+
+def _run_rule(call: Call, rule: Any, upstreams: Any, extras: dict[str, Any]) -> Any:
+    depths = vars(_thread).setdefault("depths", collections.Counter())
+    key = getattr(call.function, "__code__", call.function), id(call.layer)
+    if native.traces_rules and depths[key] == _MAX_RECURSION:
+        raise NotImplementedError(
+            f"On JAX the rule of {call.owner}, which calls its own function, gives derivatives up "
+            f"to order {_MAX_RECURSION}. For more, have it use its `outputs` argument instead."
+        )
+    depths[key] += 1
+    try:
+        return rule(*upstreams, **extras)
+    finally:
+        depths[key] -= 1
+        if not depths[key]:
+            del depths[key]

@@ -1,0 +1,138 @@
+"""Turn what a rule returned into one gradient per tensor, or say what is wrong with it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._models.tensors import describe, dtype_of, is_float, keys_in_order, shapes_agree
+from kgrad._rules.weights import Weight, resolve
+
+
+@dataclasses.dataclass
+class Contract:
+    """What one call of a decorated function expects from its rule."""
+
+    owner: str
+    layer: keras.Layer | None
+    #: The positional tensor arguments, by name.
+    arguments: dict[str, Any]
+    weights: list[Weight]
+    weight_values: list[Tensor]
+
+    def gradients(self, returned: Any) -> list[Tensor | None]:
+        """A gradient for each float argument leaf (`None` if it has none), then each weight."""
+        if not self.weights:
+            return self._input_gradients(returned)
+        is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+        if not is_pair or not isinstance(returned[1], dict | list | tuple):
+            keys = [weight.key for weight in self.weights]
+            form = ", ".join(f'"{w.key}": ...' for w in self.weights if not w.optional)
+            raise self._error(
+                f"must return the pair `(input_grads, variable_grads)`, because the layer has the "
+                f"weight(s) {keys}. Write `return input_grads, {{{form}}}`",
+                returned,
+            )
+        return self._input_gradients(returned[0]) + self._weight_gradients(returned[1])
+
+    def _input_gradients(self, returned: Any) -> list[Tensor | None]:
+        names = list(self.arguments)
+        if len(names) == 1:
+            lone = not tree.is_nested(self.arguments[names[0]])
+            wrapped = lone and isinstance(returned, tuple | list) and len(returned) == 1
+            returned = returned if wrapped else [returned]
+        elif returned is None:
+            returned = [None] * len(names)
+        if not isinstance(returned, tuple | list) or len(returned) != len(names):
+            raise self._error(
+                f"must return {len(names)} input gradients, one for each of {names}, with `None` "
+                "for an integer input",
+                returned,
+            )
+        return [
+            gradient
+            for (name, argument), value in zip(self.arguments.items(), returned)
+            for gradient in self._match(name, argument, value)
+        ]
+
+    def _match(self, name: str, argument: Any, returned: Any) -> Iterator[Tensor | None]:
+        if returned is None:
+            yield from (None for leaf in tree.flatten(argument) if is_float(leaf))
+        elif isinstance(argument, dict) and _has_keys(returned, argument):
+            for key in keys_in_order(argument):
+                yield from self._match(f"{name}[{key!r}]", argument[key], returned[key])
+        elif isinstance(argument, list | tuple) and _has_length(returned, len(argument)):
+            for position, pair in enumerate(zip(argument, returned)):
+                yield from self._match(f"{name}[{position}]", *pair)
+        elif tree.is_nested(argument) or tree.is_nested(returned):
+            raise self._error(
+                f"must return a gradient with the structure of `{name}`, {describe(argument)}"
+                + ("" if self.weights else ", and no weight gradients, as there are no weights"),
+                returned,
+            )
+        elif is_float(argument):
+            yield self._checked(f"input `{name}`", argument, returned)
+
+    def _weight_gradients(self, returned: Any) -> list[Tensor | None]:
+        keys = [weight.key for weight in self.weights]
+        if isinstance(returned, dict):
+            returned = self._in_order(returned)
+        elif len(returned) != len(keys):
+            raise self._error(
+                f"must list {len(keys)} weight gradient(s), for {keys} in that order, or give a "
+                "dict with those keys",
+                returned,
+            )
+        return [
+            ops.zeros_like(value) if got is None else self._checked(f"weight `{key}`", value, got)
+            for key, value, got in zip(keys, self.weight_values, returned)
+        ]
+
+    def _in_order(self, returned: dict[Any, Any]) -> list[Any]:
+        by_key = {weight.key: id(weight.variable) for weight in self.weights}
+        found: dict[int, Any] = {}
+        for key, gradient in returned.items():
+            identity = by_key.get(key) or id(resolve(self.layer, key))
+            if identity not in by_key.values():
+                raise self._error(f"names no weight with {key!r}; use {list(by_key)}", returned)
+            if identity in found:
+                raise self._error(f"names the shared weight {key!r} twice; add the two", returned)
+            found[identity] = gradient
+        missing = [w.key for w in self.weights if id(w.variable) not in found and not w.optional]
+        if missing:
+            raise self._error(
+                f"leaves out the weight(s) {missing}. Give each a gradient, or `None` for zeros",
+                returned,
+            )
+        return [found.get(id(weight.variable)) for weight in self.weights]
+
+    def _checked(self, name: str, tensor: Tensor, gradient: Any) -> Tensor:
+        if isinstance(gradient, keras.Variable):
+            gradient = native.read(gradient)
+        if not hasattr(gradient, "shape") and not isinstance(gradient, int | float):
+            raise self._error(f"must return a tensor or `None` for {name}", gradient)
+        gradient = ops.convert_to_tensor(gradient, dtype_of(tensor))
+        wanted, got = tuple(tensor.shape), tuple(gradient.shape)
+        problem = f"The gradient rule of {self.owner} returned the wrong shape for {name}."
+        if not shapes_agree(wanted, got):
+            raise ValueError(
+                f"{problem} A gradient has the shape of its tensor: check transposes, and sum over "
+                f"the axes that were broadcast. Expected shape: {wanted}. Received shape: {got}"
+            )
+        return native.require_shape(gradient, tensor, problem)
+
+    def _error(self, problem: str, returned: Any) -> ValueError:
+        return ValueError(
+            f"The gradient rule of {self.owner} {problem}. Received: {describe(returned)}"
+        )
+
+
+def _has_keys(value: Any, like: dict[Any, Any]) -> bool:
+    return isinstance(value, dict) and set(value) == set(like)
+
+
+def _has_length(value: Any, length: int) -> bool:
+    return isinstance(value, list | tuple) and len(value) == length

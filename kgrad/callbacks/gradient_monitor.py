@@ -1,0 +1,162 @@
+"""The health of the weights' gradients during `fit`."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad import _plotting
+from kgrad._analysis.data import count_rows, elements, is_stream
+from kgrad._backend.summaries import SummaryWriter
+from kgrad._models.arguments import optional_count, require_count
+from kgrad._models.inputs import as_arrays, as_tensors, check_shapes
+from kgrad._models.layer_tree import unwrap, weight_paths
+from kgrad._models.state import isolated
+from kgrad.callbacks._diagnosis import diagnose, layer_norms
+from kgrad.callbacks._sampling import SamplingCallback
+from kgrad.callbacks._weight_gradients import WeightGradients
+
+LOG_KEY = "gradient_norm"
+_DEFAULT_BATCH_SIZE = 256
+
+
+class GradientMonitor(SamplingCallback):
+    """Measures the gradient of the compiled loss after each epoch, and warns of what is wrong.
+
+    It logs the total norm as "gradient_norm", and leaves training as it would have been.
+
+    Args:
+        x, y: The data to measure on, as for `fit`. By default the first training rows.
+        every: Measure after every this many epochs.
+        log_dir: Where to write scalars and histograms for TensorBoard.
+        batch_size: Rows per pass; by default that of `fit`, or 256 for arrays given as `x`.
+        max_samples: The most rows to keep from `fit` or from a data set; `None` keeps all.
+
+    Attributes:
+        history: `{epoch: {weight path: {"norm": ..., "ratio": ..., "zeros": ...}}}`: the norm of
+            the gradient, that norm over the weight's, and the share of entries that are zero.
+        findings: `{epoch: [sentences]}` on gradients that vanish, are not finite or are missing.
+    """
+
+    def __init__(
+        self,
+        x: Any = None,
+        y: Any = None,
+        *,
+        every: int = 1,
+        log_dir: str | os.PathLike[str] | None = None,
+        batch_size: int | None = None,
+        max_samples: int | None = 1024,
+    ) -> None:
+        super().__init__(require_count("every", every), max_samples)
+        if y is not None and (x is None or is_stream(x)):
+            raise ValueError(
+                "`y` goes with arrays given as `x`; a data set brings its own targets. "
+                f"Received: x={x!r:.100}"
+            )
+        self._x, self._y, self.log_dir = x, y, log_dir
+        self.batch_size = optional_count("batch_size", batch_size)
+        self.history: dict[int, dict[str, dict[str, float]]] = {}
+        self.findings: dict[int, list[str]] = {}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.history, self.findings = {}, {}
+        self._warned: set[str] = set()
+        self._writer = None if self.log_dir is None else SummaryWriter(self.log_dir)
+        if self._x is not None and self._batches:
+            self._on_first_batch(self._samples())  # A generator would not give its rows again.
+            return
+        self._start_watching(self._x is None or is_stream(self._x))
+        if self._x is None:
+            return
+        if not is_stream(self._x):
+            data = as_arrays(unwrap(self.model), self._x), as_arrays(None, self._y), None
+            self._fit_batch_size = _DEFAULT_BATCH_SIZE
+            self._on_first_batch(data)
+            self._batches = [data]
+            return
+        for data in elements(self._x, self.max_samples)[0]:
+            self._keep(data)
+            if not self._watching:
+                break
+        self._samples()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._watching = False
+        total = self._measure(epoch) if self._is_due(epoch) else math.nan
+        if logs is not None:
+            logs[LOG_KEY] = total
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def plot(self, *, ax: Any = None) -> Any:
+        """Draw the gradient norm by layer and epoch, and return the matplotlib axes."""
+        if not self.history:
+            raise RuntimeError(
+                "`GradientMonitor` has nothing to plot until it has measured an epoch. Pass it as "
+                "`model.fit(..., callbacks=[monitor])`."
+            )
+        by_epoch = {
+            epoch: layer_norms({path: row["norm"] for path, row in rows.items()})
+            for epoch, rows in self.history.items()
+        }
+        return _plotting.norms_by_epoch(by_epoch, ax)
+
+    def _on_first_batch(self, data: Any) -> None:
+        model, rows = self.model, count_rows(data)
+        if not rows:
+            raise ValueError("`x` is empty; pass at least one row.")
+        check_shapes(unwrap(model), data[0])
+        if self._watching:
+            self._fit_batch_size = rows
+        first = next(self._split(data))
+        if not all(layer.built for layer in (model, unwrap(model))):
+            with isolated():  # TensorFlow's `fit` builds in the first step, which is too late.
+                model(as_tensors(model, first[0], cast_integers=False), training=False)
+        if data[1] is None and self._x is not None and model.loss is not None:
+            raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
+        # A trial, so that data which does not fit the model fails before training.
+        self._gradients = WeightGradients(model)
+        self._gradients(model, [first])
+
+    def _split(self, data: Any) -> Iterator[Any]:
+        size = self.batch_size or self._fit_batch_size
+        for start in range(0, count_rows(data), size):
+            rows = slice(start, start + size)
+            yield tree.map_structure(lambda leaf, at=rows: None if leaf is None else leaf[at], data)
+
+    def _measure(self, epoch: int) -> float:
+        model = self.model
+        by_id, paths = self._gradients(model, self._split(self._samples())), weight_paths(model)
+        weights = {paths[id(weight)]: weight for weight in self._gradients.weights}
+        gradients = {path: by_id[id(weight)] for path, weight in weights.items()}
+        rows = {path: _statistics(gradients[path], weight) for path, weight in weights.items()}
+        norms = {path: row["norm"] for path, row in rows.items()}
+        total = float(np.linalg.norm(list(norms.values())))
+        self.history[epoch] = rows
+
+        unreached = [path for path, w in weights.items() if id(w) in self._gradients.unreached]
+        found = dict(diagnose(norms, unreached))
+        self.findings[epoch] = list(found.values())
+        for kind in sorted(found.keys() - self._warned):
+            self._warned.add(kind)
+            warnings.warn(f"Epoch {epoch + 1}: {found[kind]}", RuntimeWarning, stacklevel=2)
+        if self._writer is not None:
+            scalars = {f"gradient_{k}/{p}": v for p, row in rows.items() for k, v in row.items()}
+            histograms = {f"gradient/{path}": gradient for path, gradient in gradients.items()}
+            self._writer.write(epoch, {LOG_KEY: total, **scalars}, histograms)
+        return total
+
+
+def _statistics(gradient: np.ndarray, weight: keras.Variable) -> dict[str, float]:
+    norm, size = np.linalg.norm(gradient), np.linalg.norm(weight.numpy().astype("float64"))
+    with np.errstate(all="ignore"):
+        ratio = norm / size if norm else 0.0
+    return {"norm": float(norm), "ratio": float(ratio), "zeros": float(np.mean(gradient == 0))}

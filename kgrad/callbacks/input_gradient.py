@@ -1,0 +1,172 @@
+"""dy/dx of the trained model, from within `fit`."""
+
+import math
+import warnings
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._analysis.data import Source, is_stream
+from kgrad._analysis.derivatives import gradient
+from kgrad._analysis.query import Query
+from kgrad._analysis.rows import Progress
+from kgrad._models.arguments import optional_count
+from kgrad._models.function import check_keywords
+from kgrad._models.inputs import as_tensors
+from kgrad._models.layer_tree import unwrap
+from kgrad._models.state import isolated
+from kgrad._models.targets import Target
+from kgrad.callbacks._sampling import SamplingCallback
+
+LOG_KEY = "input_gradient_norm"
+
+
+class InputGradient(SamplingCallback):
+    """Computes `kgrad.gradient` when training ends, and leaves training as it would have been.
+
+    Args:
+        x: The rows to differentiate at. By default those that `fit` draws in its first epoch,
+            which are shuffled: `gradients[i]` then belongs to `inputs[i]`.
+        target, output, wrt, logits, batch_size, verbose: As in `kgrad.gradient`.
+        every: Also compute after every this many epochs, for `history` and for the mean norm,
+            logged as "input_gradient_norm".
+        max_samples: The most training rows to keep when there is no `x`; `None` keeps all.
+
+    Attributes:
+        history: `{epoch: gradients}`, with epochs counted from 0 as in other callbacks.
+
+    Example:
+
+    >>> model = keras.Sequential([kgrad.Linear(1)])
+    >>> model.compile("sgd", "mse")
+    >>> dydx = kgrad.InputGradient()
+    >>> _ = model.fit(np.ones((8, 3)), np.ones(8), callbacks=[dydx], verbose=0)
+    >>> dydx.gradients.shape
+    (8, 3)
+    """
+
+    def __init__(
+        self,
+        x: Any = None,
+        *,
+        target: Any = None,
+        output: str | int | None = None,
+        wrt: str | None = None,
+        logits: bool = False,
+        batch_size: int | None = None,
+        every: int | None = None,
+        max_samples: int | None = 1024,
+        verbose: str | int = 0,
+    ) -> None:
+        super().__init__(every, max_samples)
+        check_keywords(output=output, wrt=wrt, logits=logits)
+        # Indices per row need rows that the user can know.
+        Target(target, allow_per_row=x is not None)
+        Progress(verbose, None)
+        self._x = x
+        self._keywords: dict[str, Any] = {
+            "target": target,
+            "output": output,
+            "wrt": wrt,
+            "logits": logits,
+            "batch_size": optional_count("batch_size", batch_size),
+            "verbose": verbose,
+        }
+        self.history: dict[int, Any] = {}
+        self._gradients: Any = None
+        self._final_weights: int | None = None
+        self._earlier_weights: set[int] = set()
+
+    @property
+    def gradients(self) -> Any:
+        """dy/dx at `inputs`, for the weights with which `fit` returned."""
+        self._require_finished()
+        if self._final_weights is not None:
+            # A callback that comes later in the list may have changed the weights since.
+            now = _checksum(self.model)
+            if now != self._final_weights and now in self._earlier_weights:
+                self._gradients = self._compute()
+            elif now != self._final_weights:
+                warnings.warn(
+                    "The model's weights have changed since `InputGradient` computed these "
+                    "gradients at the end of `fit`. For the present weights, call "
+                    "`kgrad.gradient(model, callback.inputs)`.",
+                    stacklevel=2,
+                )
+            self._final_weights = None
+        return self._gradients
+
+    @property
+    def inputs(self) -> Any:
+        """The rows that `gradients` belongs to."""
+        self._require_finished()
+        return self._rows()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.history, self._gradients, self._earlier_weights = {}, None, set()
+        self._start_watching(self._x is None)
+        if self._x is None:
+            return
+        model = unwrap(self.model)
+        if is_stream(self._x):
+            # A generator can be read only once, and an endless stream should fail now.
+            self._x = Source(model, self._x).read_whole()
+        self._on_first_batch(Source(model, self._x).first)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._watching = False
+        self._earlier_weights.add(_checksum(self.model))
+        if self._is_due(epoch):
+            self.history[epoch] = self._compute()
+        if logs is not None and self.every is not None:
+            # NaN in between keeps `History` and `CSVLogger` in step with the epochs.
+            logs[LOG_KEY] = _mean_norm(self.history[epoch]) if self._is_due(epoch) else math.nan
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._gradients = self._compute()
+        self._final_weights = _checksum(self.model)
+
+    def _wanted(self, data: tuple[Any, Any, Any]) -> Any:
+        return data[0]
+
+    def _on_first_batch(self, data: Any) -> None:
+        model = unwrap(self.model)
+        if not model.built:  # TensorFlow's `fit` builds in the first step, which is too late.
+            with isolated():
+                model(as_tensors(model, data, cast_integers=False), training=False)
+        Query(model, data, jit_compile="auto", **self._keywords)
+
+    def _on_cut(self, reason: str) -> None:
+        warnings.warn(
+            f"`InputGradient` uses only the first training rows, because {reason}. Pass `x` to "
+            "choose the rows, or `max_samples=None` for all.",
+            stacklevel=2,
+        )
+
+    def _rows(self) -> Any:
+        return self._samples() if self._x is None else self._x
+
+    def _compute(self) -> Any:
+        return gradient(self.model, self._rows(), **self._keywords)
+
+    def _require_finished(self) -> None:
+        if self._gradients is None:
+            raise RuntimeError(
+                "`InputGradient` has no results until `fit` has finished. Pass it as "
+                "`model.fit(..., callbacks=[callback])`; with `every=`, `history` fills on the way."
+            )
+
+
+def _checksum(model: keras.Model) -> int:
+    checksum = 0
+    for weight in model.weights:
+        checksum = zlib.crc32(np.asarray(weight.numpy()).tobytes(), checksum)
+    return checksum
+
+
+def _mean_norm(gradients: Any) -> float:
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in tree.flatten(gradients) if leaf is not None]
+    return float(np.sqrt(sum(np.square(leaf, dtype="float64").sum(1) for leaf in leaves)).mean())

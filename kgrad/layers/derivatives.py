@@ -1,0 +1,113 @@
+"""A model's derivatives as the outputs of a layer."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from keras import tree
+
+from kgrad._backend import native
+from kgrad._backend.keras_internals import serialize_shared
+from kgrad._models.arguments import require_names
+from kgrad._models.configs import deserialize_settings, serialize_setting
+from kgrad._models.flatness import warn_if_piecewise_linear
+from kgrad._models.function import ModelFunction
+from kgrad._models.inputs import as_tensors, float_dtype
+from kgrad._models.layer_tree import row_coupling_layers
+from kgrad._models.masks import get_mask, with_mask
+from kgrad._models.tensors import drop_missing
+from kgrad.ops._per_example import NAMES, solve
+from kgrad.ops._problem import Problem
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class Derivatives(keras.Layer):
+    """Returns a dict of derivatives of `model` from one shared pass. A loss on them trains it.
+
+    Args:
+        model: The model or layer to differentiate. Its rows must be independent.
+        derivatives: Any of "value", "gradient", "jacobian", "hessian", "laplacian" and
+            "divergence", shaped as in `kgrad.ops`.
+        target, output, wrt, logits: As in `kgrad.gradient`.
+        columns: As in `kgrad.laplacian`.
+
+    Example:
+
+    >>> energy = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "softplus")])
+    >>> positions = keras.Input((3,))
+    >>> forces = -kgrad.Derivatives(energy)(positions)["gradient"]
+    >>> keras.Model(positions, forces).output_shape
+    (None, 3)
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        derivatives: Sequence[str] = ("value", "gradient"),
+        *,
+        target: Any = None,
+        output: str | int | None = None,
+        wrt: str | None = None,
+        logits: bool = False,
+        columns: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        model = ModelFunction(model, target=target, output=output, wrt=wrt, logits=logits).model
+        # The model's own layers cast; inputs cast here would round the derivatives too.
+        super().__init__(**{"dtype": float_dtype(model), "autocast": False, **kwargs})
+        self.model = model
+        self.derivatives = require_names("derivatives", derivatives, NAMES)
+        self.target, self.wrt, self.logits = target, wrt, logits
+        self.output_key = output  # `Layer.output` is taken.
+        self.columns = None if columns is None else tuple(int(column) for column in columns)
+        self.supports_masking = True
+        self._refuse_coupled_rows()
+        if {"hessian", "laplacian"} & set(self.derivatives) and not callable(target):
+            warn_if_piecewise_linear(model)
+
+    def build(self, input_shape: Any) -> None:
+        if not self.model.built:
+            self.model(tree.map_shape_structure(keras.KerasTensor, input_shape))
+
+    @native.untraced
+    def call(self, inputs: Any, training: bool | None = None) -> dict[str, Any]:
+        self._refuse_coupled_rows()
+        function = ModelFunction(
+            self.model, target=self.target, output=self.output_key, wrt=self.wrt, logits=self.logits
+        )
+        problem = Problem.of_model(
+            function, as_tensors(self.model, inputs), training=bool(training)
+        )
+        results = solve(problem, {"value", *self.derivatives}, self.columns)
+        for name, like in (("gradient", problem.x), ("laplacian", results["value"])):
+            for leaf, model in zip(tree.flatten(results.get(name)), tree.flatten(like)):
+                if leaf is not None:
+                    with_mask(leaf, get_mask(model))
+        return drop_missing({name: results[name] for name in self.derivatives})
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # `call` sets them: each result has the mask of what it is shaped like.
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "model": serialize_shared(self.model),
+            "derivatives": list(self.derivatives),
+            "target": serialize_setting(self.target),
+            "output": self.output_key,
+            "wrt": self.wrt,
+            "logits": self.logits,
+            "columns": None if self.columns is None else list(self.columns),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**deserialize_settings(config, "model", "target"))
+
+    def _refuse_coupled_rows(self) -> None:
+        if coupling := row_coupling_layers(self.model):
+            raise ValueError(
+                f"Layer '{coupling[0].name}' is a trainable BatchNormalization, which mixes the "
+                "rows of a batch in training, so derivatives per example would be wrong. Use "
+                "LayerNormalization, or freeze it with `trainable=False`."
+            )

@@ -1,0 +1,115 @@
+"""`Dense` with its backward pass written out: the layer to copy when writing your own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import activations, constraints, initializers, ops, regularizers
+
+from kgrad._backend import Tensor
+from kgrad._models.arguments import require_count
+from kgrad._rules.decorator import custom_gradient
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class Linear(keras.Layer):
+    """`activation(inputs @ kernel + bias)`, on the last axis of inputs of any rank.
+
+    It takes the arguments of `keras.layers.Dense`, has the same weights, and trains to the same
+    values.
+
+    Example:
+
+    >>> kgrad.Linear(3)(np.ones((2, 5, 4))).shape == (2, 5, 3)
+    True
+    """
+
+    # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass or a copy.
+    _kgrad_plain_affine = True
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.units = require_count("units", units)
+        self.activation = activations.get(activation)
+        self.use_bias = use_bias
+        self.kernel_initializer = initializers.get(kernel_initializer)
+        self.bias_initializer = initializers.get(bias_initializer)
+        self.kernel_regularizer = regularizers.get(kernel_regularizer)
+        self.bias_regularizer = regularizers.get(bias_regularizer)
+        self.kernel_constraint = constraints.get(kernel_constraint)
+        self.bias_constraint = constraints.get(bias_constraint)
+        self.input_spec = keras.InputSpec(min_ndim=2)
+        self.supports_masking = True
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(input_shape[-1], self.units),
+            initializer=self.kernel_initializer,
+            regularizer=self.kernel_regularizer,
+            constraint=self.kernel_constraint,
+        )
+        self.bias = None
+        if self.use_bias:
+            self.bias = self.add_weight(
+                name="bias",
+                shape=(self.units,),
+                initializer=self.bias_initializer,
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
+        self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
+
+    def call(self, inputs: Tensor) -> Tensor:
+        # The rule covers only the affine part; autodiff handles whatever the activation is.
+        return self.activation(self.affine(ops.cast(inputs, self.compute_dtype)))
+
+    @custom_gradient
+    def affine(self, inputs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        outputs = ops.matmul(inputs, self.kernel)
+        if self.use_bias:
+            outputs = ops.add(outputs, self.bias)
+
+        def grad(upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            # Each input reaches the outputs through its row of the kernel.
+            input_grad = ops.matmul(upstream, ops.transpose(self.kernel))
+
+            # A weight serves every example and position, so its gradient sums over all of them.
+            input_rows = ops.reshape(inputs, (-1, self.kernel.shape[0]))
+            upstream_rows = ops.reshape(upstream, (-1, self.units))
+            weight_grads = {"kernel": ops.matmul(ops.transpose(input_rows), upstream_rows)}
+            if self.use_bias:
+                weight_grads["bias"] = ops.sum(upstream_rows, axis=0)
+            return input_grad, weight_grads
+
+        return outputs, grad
+
+    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*input_shape[:-1], self.units)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "units": self.units,
+            "activation": activations.serialize(self.activation),
+            "use_bias": self.use_bias,
+            "kernel_initializer": initializers.serialize(self.kernel_initializer),
+            "bias_initializer": initializers.serialize(self.bias_initializer),
+            "kernel_regularizer": regularizers.serialize(self.kernel_regularizer),
+            "bias_regularizer": regularizers.serialize(self.bias_regularizer),
+            "kernel_constraint": constraints.serialize(self.kernel_constraint),
+            "bias_constraint": constraints.serialize(self.bias_constraint),
+        }

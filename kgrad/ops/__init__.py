@@ -1,0 +1,16 @@
+"""Derivatives of functions of tensors. They nest, compile, and train when used in a loss."""
+
+from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
+from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian
+
+__all__ = [
+    "divergence",
+    "gradient",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "laplacian",
+    "value_and_gradient",
+    "vjp",
+]

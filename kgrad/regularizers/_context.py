@@ -1,0 +1,164 @@
+"""What a penalty can ask of the forward pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._models.function import ModelFunction
+from kgrad._models.tensors import as_matrix, describe, leaf_names, replace_leaves, split_axis
+from kgrad.ops._linearization import Linearization, float_positions, floats_of
+from kgrad.ops._per_example import CHUNK, example_size
+from kgrad.ops._problem import conform
+from kgrad.regularizers._data_loss import DataLoss
+from kgrad.regularizers._shared_pass import SharedPass
+
+
+class Context:
+    """One penalty's view of a batch. Every result can be differentiated.
+
+    Gradients have the structure of `inputs`, with `None` for a leaf that has no derivative.
+
+    Attributes:
+        inputs: The model's inputs, or what `wrt` names.
+    """
+
+    def __init__(self, shared: SharedPass, function: ModelFunction, loss: DataLoss) -> None:
+        self._shared, self._function, self._loss = shared, function, loss
+        position = None if function.wrt is None else function.input_position(shared.x)
+        self.inputs = shared.point if position is None else tree.flatten(shared.point)[position]
+        floats = float_positions(shared.point)
+        #: Which raw gradients are this penalty's.
+        self._mine = [index for index, at in enumerate(floats) if position in (None, at)]
+        self._key = (function.target.value, function.output, function.logits, position)
+
+    @property
+    def outputs(self) -> Tensor:
+        """The output that `output` and `logits` name, narrowed by `target` if there is one."""
+        return self._selection[0]
+
+    def gradient(self) -> Any:
+        """The gradient of the target, with the default that `kgrad.gradient` has."""
+        return self._like_inputs(self._shared.finish(self._raw_gradient()))
+
+    def pullback(self, upstream: Any) -> Any:
+        """The gradient of `sum(upstream * outputs)`."""
+        (upstream,) = conform("upstream", upstream, self.outputs, "`outputs`")
+        return self._like_inputs(self._shared.finish(self._raw_pull(upstream)))
+
+    def jacobian(self) -> Any:
+        """The Jacobian of `outputs` for each example, `(batch, *out, *in)`."""
+        matrix = ops.transpose(self._shared.finish(self._raw_jacobian()), (1, 0, 2))
+        return self._like_inputs(split_axis(matrix, 1, [self.outputs])[0])
+
+    def loss_gradient(self) -> Any:
+        """The gradient of each example's own data loss."""
+        return self._like_inputs(self._shared.finish(self._raw_loss_gradient()))
+
+    @functools.cached_property
+    def _selection(self) -> tuple[Tensor, Callable[[Tensor], list[tuple[Tensor, Tensor]]]]:
+        """`outputs`, and how an upstream for them reaches the model's output."""
+        target = self._function.target
+        y, head = self._function.pick(self._shared.run)
+        if target.is_named(None):
+            return y, lambda upstream: [(y, upstream)]
+        narrow = Linearization(lambda value: (target.select(value, head), None), y)
+        return narrow.y, lambda upstream: [(y, narrow.plain_pull([upstream])[0])]
+
+    def _output_size(self) -> int:
+        return example_size([self.outputs])
+
+    def _raw(self, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+        raws = self._shared.pull(pairs)
+        reached = list(self._shared.connected.values())
+        if not any(reached[index] for index in self._mine):
+            raise self._function.no_derivative(self._shared.x)
+        self._shared.once((self._key, "reached"), lambda: reached)
+        return as_matrix([raws[index] for index in self._mine])
+
+    def _raw_pull(self, upstream: Tensor) -> Tensor:
+        return self._raw(self._selection[1](upstream))
+
+    def _raw_gradient(self) -> Tensor:
+        def make() -> Tensor:
+            target, chosen = self._function.target, None
+            if target.is_named(None):
+                chosen = target.choose(*self._function.pick(self._shared.run))
+            return self._raw_pull(ops.ones_like(self.outputs) if chosen is None else chosen)
+
+        return self._shared.once((self._key, "gradient"), make)
+
+    def _raw_stack(self, count: int, row: Callable[[Tensor], Tensor]) -> Tensor:
+        """`(count, batch, raw)`: the pulls of `row(one_hot)`, which is `(batch, outputs)`."""
+        zeros = ops.zeros_like(as_matrix([self.outputs]))
+
+        def pull(index: Tensor) -> Tensor:
+            one_hot = ops.cast(ops.arange(count, dtype="int32") == index, zeros.dtype)
+            return self._raw_pull(split_axis(zeros + row(one_hot), 1, [self.outputs])[0])
+
+        return native.map_range(pull, count, CHUNK)
+
+    def _raw_jacobian(self) -> Tensor:
+        return self._shared.once(
+            (self._key, "jacobian"), lambda: self._raw_stack(self._output_size(), lambda row: row)
+        )
+
+    def _raw_loss_gradient(self) -> Tensor:
+        return self._shared.once(
+            (self._key, "loss"),
+            lambda: self._raw(self._loss.upstreams(self._function, self._shared.run)),
+        )
+
+    def _like_inputs(self, matrix: Tensor) -> Any:
+        pieces = split_axis(matrix, len(matrix.shape) - 1, floats_of(self.inputs))
+        reached = self._shared.once((self._key, "reached"), list)
+        kept = [piece if reached[index] else None for index, piece in zip(self._mine, pieces)]
+        blank = tree.map_structure(lambda _: None, self.inputs)
+        return replace_leaves(blank, float_positions(self.inputs), kept)
+
+
+def gradient_squares(context: Context) -> Tensor:
+    """`|gradient|^2` for each example, over all of the inputs."""
+    return context._shared.squared_norm(context._raw_gradient(), 1)
+
+
+def loss_gradient_squares(context: Context) -> Tensor:
+    return context._shared.squared_norm(context._raw_loss_gradient(), 1)
+
+
+def jacobian_squares(context: Context, *, centered: bool, probes: Tensor | None) -> Tensor:
+    """`|J|^2` for each example; if `centered`, after taking the mean row off each row.
+
+    `probes`, of shape `(n, batch, outputs)` and unit covariance, give an estimate instead.
+    """
+    shared = context._shared
+    if probes is None:
+        raw = context._raw_jacobian()
+        raw = raw - ops.mean(raw, axis=0, keepdims=True) if centered else raw
+        return ops.sum(shared.squared_norm(raw, raw.shape[0]), axis=0)
+    if centered:
+        probes = probes - ops.mean(probes, axis=-1, keepdims=True)
+    count = probes.shape[0]
+    raw = context._raw_stack(count, lambda one_hot: ops.tensordot(one_hot, probes, 1))
+    shared.nonlinear_guard("An estimate from probes", "Leave `num_probes` out.")
+    return ops.mean(shared.squared_norm(raw, count), axis=0)
+
+
+def require_one_per_example(values: Any, context: Context, owner: str) -> None:
+    rows = floats_of(context.inputs)[0].shape[0]
+    shape = tuple(getattr(values, "shape", ()))
+    if len(shape) != 1 or len({shape[0], rows} - {None}) > 1:
+        raise ValueError(
+            f"`{owner}.per_example` must return one value per example, shape ({rows},); sum over "
+            f"the other axes. Received: {describe(values)}"
+        )
+
+
+def input_gradients(context: Context) -> dict[str, Tensor]:
+    """The gradient by name, for each leaf of `inputs` that has one."""
+    leaves = tree.flatten(context.gradient())
+    names = context._function.point_names(context._shared.x)
+    names = names if len(names) == len(leaves) else leaf_names(context.inputs, names[0])
+    return {name: leaf for name, leaf in zip(names, leaves) if leaf is not None}

@@ -1,0 +1,93 @@
+"""One forward pass of a model, which every penalty with the same `wrt` differentiates."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from keras import ops, tree
+
+from kgrad._backend import Tensor
+from kgrad._models.function import ModelFunction, Pass
+from kgrad._models.heads import Head
+from kgrad._models.tensors import as_matrix, is_float
+from kgrad.ops._linearization import Linearization, float_positions, floats_of
+from kgrad.ops._structured import LeadingAffine
+
+
+class SharedPass:
+    """Linearises `function` at its inner layer if `wrt` names one, else at all of its inputs.
+
+    Pulls end in "raw" gradients, a `(batch, entries)` matrix per float leaf of `point`. When the
+    model begins with a narrowing dense layer they stop short of it.
+    """
+
+    def __init__(self, function: ModelFunction, x: Any, training: bool) -> None:
+        self.x = x
+        self._memo: dict[Hashable, Any] = {}
+        self._kernel = None
+        run: Callable[[Any], Pass]
+        if function.inner_layer(x):
+            self.point, run = function.open(x, training)
+        else:
+            self.point, run = x, functools.partial(function.run, training=training)
+        if not floats_of(self.point):
+            raise function.no_derivative(x)
+        start = self.point
+        split = None if function.inner_layer(x) else LeadingAffine.of(function.model, x)
+        kernel = split.kernel if split else None
+        if split and kernel is not None and kernel.shape[1] < kernel.shape[0]:
+            self._kernel, start = kernel, split.affine(x)
+
+            def run(z: Any) -> Pass:
+                return function.watch(lambda: split.rest(z, training))
+
+        heads: list[Head] = []
+
+        def forward(value: Any) -> tuple[Any, None]:
+            result = run(value)
+            heads.extend(head._replace(logits=None) for head in result.heads)
+            return (result.outputs, [head.logits for head in result.heads]), None
+
+        self._first = Linearization(forward, start)
+        outputs, logits = self._first.y
+        self.run = Pass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])
+
+    @property
+    def nonlinear_guard(self) -> Callable[[str, str], None]:
+        return self._first.trace.require_linear
+
+    @property
+    def connected(self) -> dict[int, bool]:
+        """By position among the leaves of `point`, whether the last pull reached that leaf."""
+        return dict(zip(float_positions(self.point), self._first.connected))
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def pull(self, pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """Pull back `(tensor of run, upstream)` pairs to raw gradients."""
+        upstreams: list[Tensor | None] = [None] * len(self._first.outputs)
+        leaves = [leaf for leaf in tree.flatten(self._first.y) if is_float(leaf)]
+        for tensor, upstream in pairs:
+            at = next(position for position, leaf in enumerate(leaves) if leaf is tensor)
+            upstreams[at] = upstream if upstreams[at] is None else upstreams[at] + upstream
+        return [as_matrix([gradient]) for gradient in self._first.plain_pull(upstreams)]
+
+    def finish(self, raw: Tensor) -> Tensor:
+        """Take raw gradients, with any leading axes, the rest of the way."""
+        return raw if self._kernel is None else ops.matmul(raw, ops.transpose(self._kernel))
+
+    def squared_norm(self, raw: Tensor, passes: int) -> Tensor:
+        """`|finish(raw)|^2` on the last axis, for `passes` pulls per row."""
+        if self._kernel is not None:
+            inputs, units = self._kernel.shape
+            rows = raw.shape[-2] if isinstance(raw.shape[-2], int) else 128
+            # Forming W'W costs inputs * units^2, and saves (inputs - units) * units for each pull.
+            if passes * rows * (inputs - units) > inputs * units:
+                kernel = self._kernel
+                gram = self.once("gram", lambda: ops.matmul(ops.transpose(kernel), kernel))
+                return ops.sum(ops.matmul(raw, gram) * raw, axis=-1)
+        gradient = self.finish(raw)
+        return ops.sum(gradient * gradient, axis=-1)

@@ -1,0 +1,22 @@
+"""The Jacobian regularization of Hoffman, Roberts and Yaida (2019)."""
+
+import keras
+
+from kgrad._backend import Tensor
+from kgrad.regularizers._context import Context
+from kgrad.regularizers._probed import ProbedRegularizer
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class JacobianNorm(ProbedRegularizer):
+    """Half the squared Frobenius norm of each example's Jacobian.
+
+    Args:
+        factor: The penalty's weight.
+        num_probes: Use an unbiased estimate from this many pullbacks, however many outputs.
+        seed: Seeds the probes.
+        **kwargs: As for `GradientRegularizer`.
+    """
+
+    def per_example(self, context: Context) -> Tensor:
+        return 0.5 * self._squares(context, centered=False)

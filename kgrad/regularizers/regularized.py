@@ -1,0 +1,231 @@
+"""The model that adds gradient penalties to stock `fit` and `evaluate`."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import (
+    compiled_loss_weights,
+    own_metrics,
+    serialize_shared,
+)
+from kgrad._models.configs import deserialize_settings
+from kgrad._models.function import call_model, trains_in_fit
+from kgrad._models.layer_tree import row_coupling_layers
+from kgrad._models.state import isolated, on_the_side
+from kgrad.regularizers._data_loss import DataLoss
+from kgrad.regularizers._shared_pass import SharedPass
+from kgrad.regularizers.gradient_regularizer import GradientRegularizer
+
+_BYPASSED = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+_thread = threading.local()
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class Regularized(keras.Model):
+    """`model`, with `regularizers` added to its loss in `fit` and `evaluate`.
+
+    Compile and fit the wrapper. Each penalty is logged under its name, and `predict` and `export`
+    do not compute it. `.model` is the model that was given, with the same weights.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> model = kgrad.Regularized(net, [kgrad.CrossLipschitz(1e-3)])
+    >>> model.compile("adam", "mse")
+    >>> sorted(model.fit(np.ones((8, 4)), np.ones((8, 3)), verbose=0).history)
+    ['cross_lipschitz', 'loss']
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        regularizers: GradientRegularizer | Sequence[GradientRegularizer],
+        **kwargs: Any,
+    ) -> None:
+        listed = isinstance(regularizers, list | tuple)
+        penalties: list[Any] = list(regularizers) if listed else [regularizers]
+        _check(model, penalties)
+        # The same policy, so that `compile` scales the loss as it would for the bare model.
+        super().__init__(**{"dtype": model.dtype_policy, "autocast": False, **kwargs})
+        self.model = model
+        self.regularizers = penalties
+        self.penalty_trackers = [keras.metrics.Mean(name=name) for name in _log_names(penalties)]
+        self.supports_masking = True
+        self.built = model.built
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.model.output_names
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        # Keras skips the metrics of a nested model, though this one may update its own in `call`.
+        return super().metrics + own_metrics(self.model)
+
+    def build(self, input_shape: Any) -> None:
+        """Nothing to do: the inner model builds when it is first called."""
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"built": True} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.built = True  # Otherwise loading would skip the optimizer's state.
+
+    @native.untraced
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        stash, training = _stashes().get(id(self)), bool(training) and trains_in_fit(self.model)
+        if stash is None or not self.regularizers:
+            return call_model(self.model, inputs, training)
+        if not self.model.built:
+            with isolated():
+                call_model(self.model, inputs, False)
+        if training and row_coupling_layers(self.model):
+            stash.update(self._passes(inputs, training=False))
+            return call_model(self.model, inputs, training)
+        stash.update(self._passes(inputs, training, for_real=True))
+        return stash[0].run.outputs
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # The outputs keep the masks that the inner model gave them.
+
+    @native.untraced
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        total = super().compute_loss(x, y, y_pred, sample_weight, training=training)
+        # Outside a step of Keras's own, `call` has left no pass to share.
+        passes = _stashes().get(id(self)) or self._passes(x, training=False)
+        loss = DataLoss(y, self.loss, compiled_loss_weights(self))
+        rows = ops.shape(next(leaf for leaf in tree.flatten(x) if leaf is not None))[0]
+        for index, (penalty, tracker) in enumerate(zip(self.regularizers, self.penalty_trackers)):
+            # Evaluation draws probes without using them up, so it cannot change training.
+            with contextlib.nullcontext() if training else isolated():
+                value = penalty._value(
+                    passes[index], penalty._function(self.model), loss, sample_weight
+                )
+            tracker.update_state(ops.stop_gradient(value), sample_weight=rows)
+            total = total + ops.cast(value, total.dtype) / native.replica_count()
+        return total
+
+    @native.untraced
+    def train_step(self, *args: Any) -> Any:
+        with self._kgrad_step():
+            return super().train_step(*args)
+
+    @native.untraced
+    def test_step(self, *args: Any) -> Any:
+        with self._kgrad_step():
+            return super().test_step(*args)
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        """Export the inner model."""
+        self.model.export(*args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._seed_states()):
+            store[f"seed_{index}"] = variable.numpy().astype("int64")
+
+    def load_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._seed_states()):
+            if f"seed_{index}" in store.keys():  # noqa: SIM118 (a store is not a dict)
+                variable.assign(store[f"seed_{index}"][...].astype(variable.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "model": serialize_shared(self.model),
+            "regularizers": keras.saving.serialize_keras_object(list(self.regularizers)),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            return cls(**deserialize_settings(config, "model", "regularizers"))
+
+    def _kgrad_wrapped(self) -> keras.Model:
+        return self.model
+
+    @contextlib.contextmanager
+    def _kgrad_step(self) -> Iterator[None]:
+        """Within this, `call` keeps its pass for `compute_loss` to differentiate."""
+        _stashes()[id(self)] = {}
+        try:
+            yield
+        finally:
+            del _stashes()[id(self)]
+
+    def _passes(self, x: Any, training: bool, for_real: bool = False) -> dict[int, SharedPass]:
+        """A pass for each penalty, by index. If `for_real`, that of the first has side effects."""
+        makers: dict[Any, Any] = {}
+        places = []
+        for penalty in self.regularizers:
+            function = penalty._function(self.model)
+            tensors = penalty._tensors(function, x)
+            place = function.inner_layer(tensors)
+            places.append(place and place.path)
+            makers.setdefault(
+                places[-1], functools.partial(SharedPass, function, tensors, training)
+            )
+        # The real pass goes last, so that all start from the same seeds and moving statistics.
+        made = {
+            place: make() if for_real and place == places[0] else on_the_side(self.model, make)
+            for place, make in reversed(makers.items())
+        }
+        return {index: made[place] for index, place in enumerate(places)}
+
+    def _seed_states(self) -> list[keras.Variable]:
+        """Keras does not save these, but a resumed run needs them to draw what it would have."""
+        weights = set(map(id, self.weights))
+        return [variable for variable in self.variables if id(variable) not in weights]
+
+
+def _stashes() -> dict[int, dict[int, SharedPass]]:
+    return vars(_thread).setdefault("stashes", {})
+
+
+def _check(model: Any, penalties: list[Any]) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            "`model` must be a `keras.Model`; put a layer in a `keras.Sequential`. "
+            f"Received: model={model!r}"
+        )
+    if isinstance(model, Regularized):
+        raise TypeError(
+            "`model` is already `Regularized`; wrap `model.model` with all the penalties."
+        )
+    for name in _BYPASSED:
+        if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
+            raise TypeError(
+                f"Model '{model.name}' has its own `{name}`, which `Regularized` would bypass. Add "
+                "`penalty(self, x)` to the loss in your own code instead."
+            )
+    for penalty in penalties:
+        if not isinstance(penalty, GradientRegularizer):
+            raise TypeError(
+                "`regularizers` must be instances of `kgrad.GradientRegularizer`; weight "
+                f"regularizers belong in the layers. Received: {penalty!r}"
+            )
+        if penalty.name == "loss":
+            raise ValueError(
+                "A penalty cannot be named 'loss'; that is the total's name in the logs."
+            )
+
+
+def _log_names(penalties: list[GradientRegularizer]) -> list[str]:
+    names: list[str] = []
+    for penalty in penalties:
+        candidates = [penalty.name, *(f"{penalty.name}_{n + 1}" for n in range(len(penalties)))]
+        names.append(next(name for name in candidates if name not in names))
+    return names
