@@ -75,7 +75,7 @@ def export(
 
     signature = _signature(function.model, input_signature)
     sample = tree.map_structure(_example, signature)
-    survey = take_survey(function, sample, len(tree.flatten(sample)[0]))
+    survey = take_survey(function, sample)
     function.target.sums_to_one = survey.sums_to_one
     function.target.check_range((None, *survey.output.shape))
 
@@ -162,7 +162,7 @@ def _any_rows(shape: Sequence[Any], dtype: str, name: str | None = None) -> kera
 
 
 def _example(spec: keras.InputSpec) -> np.ndarray:
-    shape = [spec.shape[0] or 2, *(size or 32 for size in spec.shape[1:])]
+    shape = [2, *(size or 32 for size in spec.shape[1:])]
     return np.full(shape, "", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
 
 

@@ -82,9 +82,6 @@ class Query:
         self.batch_size = optional_count("batch_size", batch_size)
         self.source = Source(self.model, x, steps)
         first = self.source.first
-        declared = [spec for spec in inputs.declarations(self.model, first) if spec is not None]
-        self.fixed_rows = declared[0].shape[0] if declared else None
-
         self._cache = cache_of(self.model)
         layout = tuple(
             (path, None if leaf is None else (leaf.shape[1:], leaf.dtype.kind))
@@ -94,9 +91,8 @@ class Query:
             order = self._cache.get((layout, "order"), lambda: running_order(self.model, first))
             wrt = self.function.wrt = default_wrt(self.model, order)
         self._key: Hashable = (type(first), layout, self._target_key(), output, wrt, logits)
-        self.survey = self._cache.get(
-            self._key, lambda: take_survey(self.function, first, self.fixed_rows or 2)
-        )
+        self.survey = self._cache.get(self._key, lambda: take_survey(self.function, first))
+        self.fixed_rows = self.survey.fixed_rows
         self._cache.settle(self.model)
         self.target.sums_to_one = self.survey.sums_to_one
         self.target.check_range((None, *self.survey.output.shape))

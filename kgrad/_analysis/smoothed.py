@@ -69,9 +69,8 @@ def smoothgrad(
         return query.like_point(parts)
 
     results = map(average, query.steps("smoothgrad", kernel, rows))
-    return Attribution(
-        query.collect("smoothed gradient", results, size), query, "smoothed gradient"
-    )
+    name = "smoothed gradient" if noise else "gradient"
+    return Attribution(query.collect(name, results, size), query, name)
 
 
 def _range(leaf: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What a query needs to know before it compiles, learnt from a pass over two rows."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,7 +14,7 @@ from kgrad._analysis.data import resize_rows
 from kgrad._backend import native
 from kgrad._models import inputs
 from kgrad._models.function import ModelFunction
-from kgrad._models.layer_tree import places
+from kgrad._models.layer_tree import all_layers, places
 from kgrad._models.state import isolated
 from kgrad._models.taps import call_tap, tapped
 from kgrad._models.targets import on_simplex
@@ -44,6 +45,8 @@ class Survey:
     #: Numbers that one row produces on its way through the model.
     activations: int = 0
     sums_to_one: bool = False
+    #: The batch size, for a model that accepts only one.
+    fixed_rows: int | None = None
 
     @property
     def point_size(self) -> int:
@@ -53,8 +56,21 @@ class Survey:
         return [_cast(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes)]
 
 
-def take_survey(function: ModelFunction, x: Any, rows: int = 2) -> Survey:
+def take_survey(function: ModelFunction, x: Any) -> Survey:
     """Raises if a keyword does not fit the model, or nothing has a derivative."""
+    # A declared batch size rarely binds: a Sequential keeps that of the batch that built it.
+    declared = [
+        spec.shape[0] for spec in inputs.declarations(function.model, x) if spec is not None
+    ]
+    if not declared or declared[0] is None:
+        return _survey(function, x, 2)
+    if not any(getattr(layer, "stateful", False) for layer in all_layers(function.model)):
+        with contextlib.suppress(Exception):  # An error about something else comes again below.
+            return _survey(function, x, 3 if declared[0] == 2 else 2)
+    return dataclasses.replace(_survey(function, x, declared[0]), fixed_rows=declared[0])
+
+
+def _survey(function: ModelFunction, x: Any, rows: int) -> Survey:
     leaves = [resize_rows(leaf, rows) for leaf in tree.flatten(x)]
     survey = Survey(_dtypes(function.model, x, leaves))
     sample = tree.pack_sequence_as(x, survey.cast(leaves))

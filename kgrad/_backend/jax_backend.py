@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from kgrad._backend.interface import Backend, FlatFunction, FlatRule, Program, Pullback, Tensor
-from kgrad._backend.keras_internals import Scope, scoped_value, stored_value
+from kgrad._backend.keras_internals import Scope, in_symbolic_scope, scoped_value, stored_value
 
 _thread = threading.local()
 
@@ -145,7 +145,7 @@ class JaxBackend(Backend):
 
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
         tracing = isinstance(jnp.add(0, 0), jax.core.Tracer)
-        return tracing and scoped_value(variable)[1] is None
+        return tracing and not in_symbolic_scope() and scoped_value(variable)[1] is None
 
 
 def _shapes(tensors: list[Tensor]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Undocumented Keras behaviour that kgrad relies on; `tests/test_keras_internals.py` pins it."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import keras
@@ -65,6 +65,20 @@ def scoped_value(variable: keras.Variable) -> tuple[bool, Tensor | None]:
     with keras.StatelessScope(initialize_variables=False) as probe:
         scope = probe.original_scope
     return (False, None) if scope is None else (True, scope.get_current_value(variable))
+
+
+def in_symbolic_scope() -> bool:
+    """Whether Keras is only working out shapes."""
+    with keras.SymbolicScope() as probe:
+        return probe.original_scope is not None
+
+
+def call_without_node(layer: keras.Layer, call: Callable[[], Any]) -> Any:
+    """Make a symbolic `call` of `layer` that leaves no node, as saved graphs count them."""
+    count = len(layer._inbound_nodes)
+    result = call()
+    del layer._inbound_nodes[count:]
+    return result
 
 
 def stored_value(variable: keras.Variable) -> Tensor | None:

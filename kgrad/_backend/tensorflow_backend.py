@@ -35,7 +35,7 @@ class TensorFlowBackend(Backend):
     ) -> tuple[list[Tensor], Pullback, Any]:
         # Copies, so that a primal which `fn` also closes over counts as a constant there.
         copies = [tf.identity(primal) for primal in primals]
-        sources = copies + [variable.value for variable in variables]
+        sources = copies + [_local(variable.value) for variable in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
             outputs, aux = fn(copies)
@@ -154,6 +154,16 @@ def _dense(gradient: Any, like: Tensor) -> Tensor | None:
     gradient = tf.convert_to_tensor(gradient)
     gradient.set_shape(like.shape)
     return gradient
+
+
+def _local(value: Any) -> Any:
+    """Between replicas, a mirrored variable is read from its first copy."""
+    if (
+        isinstance(value, tf.distribute.DistributedValues)
+        and tf.distribute.in_cross_replica_context()
+    ):
+        return tf.distribute.get_strategy().experimental_local_results(value)[0]
+    return value
 
 
 def _concatenate_replicas(*parts: Any) -> Any:

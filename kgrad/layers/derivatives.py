@@ -7,7 +7,7 @@ import keras
 from keras import tree
 
 from kgrad._backend import native
-from kgrad._backend.keras_internals import serialize_shared
+from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._models.arguments import require_names
 from kgrad._models.configs import deserialize_settings, serialize_setting
 from kgrad._models.flatness import warn_if_piecewise_linear
@@ -67,7 +67,8 @@ class Derivatives(keras.Layer):
 
     def build(self, input_shape: Any) -> None:
         if not self.model.built:
-            self.model(tree.map_shape_structure(keras.KerasTensor, input_shape))
+            inputs = tree.map_shape_structure(keras.KerasTensor, input_shape)
+            call_without_node(self.model, lambda: self.model(inputs))
 
     @native.untraced
     def call(self, inputs: Any, training: bool | None = None) -> dict[str, Any]:

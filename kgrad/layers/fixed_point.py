@@ -9,7 +9,7 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import serialize_shared
+from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._models.arguments import require_count, require_number
 from kgrad._models.configs import deserialize_settings
 from kgrad._models.masks import with_mask
@@ -80,7 +80,7 @@ class FixedPoint(keras.Layer):
     def build(self, input_shape: tuple[Any, ...]) -> None:
         shape = self.compute_output_shape(input_shape)
         z, x = (keras.KerasTensor(each, self.compute_dtype) for each in (shape, input_shape))
-        result = self._apply(z, x, training=False)
+        result = call_without_node(self.layer, lambda: self._apply(z, x, training=False))
         if tree.is_nested(result) or not shapes_agree(result.shape, shape):
             raise ValueError(
                 f"`layer` must return a state shaped like the one it gets, {shape}. If the state "

@@ -76,8 +76,8 @@ class LearnedStepQuantizer(keras.Layer):
     @property
     def step(self) -> Tensor:
         """The present step, always positive. Setting it also stands in for the first batch."""
-        initial = ops.where(self.initial_step > 0, self.initial_step, 1.0)
-        return ops.maximum(ops.abs(initial + self.step_change), _SMALLEST_STEP)
+        total = ops.add(self._initial_step_or(1.0), self.step_change)
+        return ops.maximum(ops.abs(total), _SMALLEST_STEP)
 
     @step.setter
     def step(self, value: Any) -> None:
@@ -131,8 +131,11 @@ class LearnedStepQuantizer(keras.Layer):
             total, count = ops.sum(total, axes), ops.sum(count, axes)
         # A channel of zeros gives zero, and so waits for a later batch.
         proposed = 2 * ops.divide_no_nan(total, count) / math.sqrt(self._highest)
-        chosen = ops.where(self.initial_step > 0, self.initial_step, proposed)
-        self.initial_step.assign(ops.stop_gradient(chosen))
+        self.initial_step.assign(self._initial_step_or(ops.stop_gradient(proposed)))
+
+    def _initial_step_or(self, fallback: Any) -> Tensor:
+        initial = ops.convert_to_tensor(self.initial_step)
+        return ops.where(initial > 0, initial, fallback)
 
 
 @custom_gradient

@@ -109,7 +109,7 @@ class Linearization:
                     "`kgrad.check_gradients(..., order=2)`."
                 ),
             )
-            if not any(self.connected):
+            if self.trace.has_derivatives or not any(self.connected):  # Zero may well be right.
                 self._transposed._no_path = None
         return self._transposed
 
@@ -133,7 +133,7 @@ class Linearization:
         if self._no_path and not any(self.connected) and not self.trace.has_derivatives:
             raise self._no_path()
         return [
-            ops.zeros_like(source) if gradient is None else gradient
+            ops.zeros_like(ops.convert_to_tensor(source)) if gradient is None else gradient
             for gradient, source in zip(gradients, self._sources)
         ]
 

@@ -1,0 +1,85 @@
+"""Peak memory against rows and against solver steps. Each figure has a fresh process."""
+
+import json
+import subprocess
+import sys
+import time
+import warnings
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import kgrad
+from benchmarks.timing import PeakMemory
+
+
+def query(name, rows):
+    """Working memory beside the input and the result, once the program is compiled."""
+    model = keras.Sequential(
+        [keras.Input((8,)), layers.Dense(64, "tanh"), layers.Dense(64, "tanh"), layers.Dense(1)]
+    )
+    x, function = np.random.default_rng(0).random((rows, 8), "float32"), getattr(kgrad, name)
+    function(model, x[:8192], verbose=0)
+    with PeakMemory() as peak:
+        started = time.perf_counter()
+        result = function(model, x, verbose=0)
+        seconds = time.perf_counter() - started
+    return peak.megabytes - result.nbytes / 2**20, seconds
+
+
+class Cell(keras.Layer):
+    def build(self, z_shape, x_shape):
+        self.kernel = self.add_weight(
+            shape=(z_shape[-1],) * 2, initializer=keras.initializers.Orthogonal(3.0)
+        )
+
+    def call(self, z, x):
+        return ops.tanh(ops.matmul(z, self.kernel) + x)
+
+
+def solver(kind, steps):
+    """One training step, compilation included. The cell never settles, so all steps are taken."""
+    inputs, cell = keras.Input((256,)), Cell()
+    z = x = layers.Dense(256)(inputs)
+    if kind == "FixedPoint":
+        z = kgrad.FixedPoint(cell, max_steps=steps, tolerance=0)(x)
+    else:
+        for _ in range(steps):
+            z = cell(z, x)
+    model = keras.Model(inputs, z)
+    model.compile("sgd", "mse")
+    batch = np.random.default_rng(0).random((2048, 256), "float32")
+    warnings.simplefilter("ignore")
+    with PeakMemory() as peak:
+        started = time.perf_counter()
+        model.train_on_batch(batch, batch)
+        seconds = time.perf_counter() - started
+    return peak.megabytes, seconds
+
+
+def in_fresh_process(*arguments):
+    command = [sys.executable, "-m", "benchmarks.memory", json.dumps(arguments)]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def main():
+    print("\n| work | sizes | peak, MB | time ratio |\n|---|---|--:|--:|")
+    for function, name, sizes in [
+        *(("query", name, (100_000, 1_000_000)) for name in ("gradient", "hessian")),
+        *(("solver", name, (20, 200)) for name in ("FixedPoint", "unrolled")),
+    ]:
+        (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)
+        unit = "rows" if function == "query" else "steps"
+        print(
+            f"| {name} | {sizes[0]:,} and {sizes[1]:,} {unit} | {small:.0f} and {large:.0f} | {slow / quick:.1f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        function, *arguments = json.loads(sys.argv[1])
+        print(json.dumps({"query": query, "solver": solver}[function](*arguments)))
+    else:
+        main()

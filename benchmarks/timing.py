@@ -1,0 +1,93 @@
+"""Time contenders side by side."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import pathlib
+import re
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+HEADER = (
+    "| work | contender | median, ms | over kgrad (quartiles) | first call, s | peak, MB |\n"
+    "|---|---|--:|--:|--:|--:|"
+)
+
+
+@dataclasses.dataclass
+class Contender:
+    name: str
+    #: Takes the weights and the data, outside the clock, and returns the function to time.
+    #: That returns a function that fetches the result, again outside the clock.
+    prepare: Callable
+    #: The largest error, relative to the norm of the first contender's result; `None` if the two
+    #: are not meant to agree.
+    tolerance: float | None = 2e-3
+
+
+class PeakMemory:
+    """How far the process's resident memory rises, in MB. Linux only."""
+
+    def __enter__(self):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        self._start = _status("VmRSS")
+        return self
+
+    def __exit__(self, *_):
+        self.megabytes = _status("VmHWM") - self._start
+
+
+def _status(field):
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
+
+
+def measure(run, with_memory=False):
+    """Seconds, peak memory and result. A contender in another process measures itself."""
+    if hasattr(run, "measure"):
+        return run.measure(with_memory)
+    with PeakMemory() if with_memory else contextlib.nullcontext() as peak:
+        started = time.perf_counter()
+        fetch = run()
+        seconds = time.perf_counter() - started
+    return seconds, peak.megabytes if peak else 0.0, fetch()
+
+
+def race(title, contenders, draw, rounds):
+    """Each round has new weights and data, and a new order. Of variants, the best is shown.
+
+    A contender's variants share its name up to a comma. The first contender is the yardstick.
+    """
+    random = np.random.default_rng(0)
+    seconds, peaks = np.zeros((2, len(contenders), rounds + 1))
+    for turn in range(rounds + 1):
+        (weights, data), other = draw(random), draw(random)
+        results = {}
+        for index in random.permutation(len(contenders)):
+            # Once unclocked on other values, so that caches and allocators are as in steady use.
+            if turn:
+                measure(contenders[index].prepare(*other))
+            run = contenders[index].prepare(weights, data)
+            seconds[index, turn], peaks[index, turn], results[index] = measure(run, not turn)
+        for index, contender in enumerate(contenders):
+            if contender.tolerance is not None:
+                error = np.linalg.norm(results[index] - results[0]) / np.linalg.norm(results[0])
+                if not error <= contender.tolerance:
+                    raise AssertionError(f"{title}: {contender.name} differs by {error:.1e}")
+
+    medians, best = np.median(seconds[:, 1:], axis=1), {}
+    for index in np.argsort(-medians):
+        best[contenders[index].name.split(",")[0]] = index
+    for index in sorted(best.values()):
+        low, middle, high = np.percentile(seconds[index, 1:] / seconds[0, 1:], [25, 50, 75])
+        ratio = f"{middle:.2f} ({low:.2f}-{high:.2f})" if index else ""
+        print(
+            f"| {'' if index else title} | {contenders[index].name} | {1e3 * medians[index]:.1f} "
+            f"| {ratio} | {seconds[index, 0]:.2f} | {peaks[index, 0]:.0f} |",
+            flush=True,
+        )
