@@ -72,7 +72,8 @@ def main():
         (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)
         unit = "rows" if function == "query" else "steps"
         print(
-            f"| {name} | {sizes[0]:,} and {sizes[1]:,} {unit} | {small:.0f} and {large:.0f} | {slow / quick:.1f} |",
+            f"| {name} | {sizes[0]:,} and {sizes[1]:,} {unit} "
+            f"| {small:.0f} and {large:.0f} | {slow / quick:.1f} |",
             flush=True,
         )
 

@@ -25,7 +25,7 @@ def forward(weights, x):
     for kernel, bias in (weights[:2], weights[2:4]):
         x = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "VALID"), bias))
         x = tf.nn.max_pool2d(x, 2, 2, "VALID")
-    return dense(weights[4:], tf.reshape(x, (len(x), -1)), None)
+    return dense(weights[4:], tf.reshape(x, (x.shape[0], -1)), None)
 
 
 def gradient(weights, x):
@@ -48,4 +48,4 @@ def cross_lipschitz_step(weights, x, y):
     rows = [tf.gradients(column, x)[0] for column in tf.unstack(logits, axis=1)]
     pairs = tf.add_n([tf.reduce_sum(tf.square(a - b)) for a, b in itertools.combinations(rows, 2)])
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
-    return descend(weights, loss + FACTOR * 2 * pairs / (len(x) * len(rows) ** 2))
+    return descend(weights, loss + FACTOR * 2 * pairs / (x.shape[0] * len(rows) ** 2))

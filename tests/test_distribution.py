@@ -1,6 +1,7 @@
 """Two devices must give the weights of one."""
 
 import contextlib
+import functools
 import socket
 import subprocess
 import sys
@@ -24,12 +25,18 @@ from tests.helpers import (
 from tests.test_regularizers import line_model
 
 
+@functools.cache
+def mirrored_strategy():
+    """One for the process: the collective ops of two strategies clash."""
+    import tensorflow as tf
+
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @contextlib.contextmanager
 def two_devices():
     if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        with mirrored_strategy().scope():
             yield
     else:
         devices = keras.distribution.list_devices("cpu")

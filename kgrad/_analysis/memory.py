@@ -4,8 +4,8 @@ import contextlib
 import os
 import pathlib
 
-#: Numbers held by one batch's forward pass: 32 MB in float32, and a few times that with gradients.
-BATCH_BUDGET = 2**23
+#: Numbers held by one batch's forward pass: 128 MB in float32, and more with gradients.
+BATCH_BUDGET = 2**25
 MAX_ROWS = 4096
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kgrad._backend import tensorflow_internals as internals
@@ -120,6 +121,10 @@ class TensorFlowBackend(Backend):
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        shareable = isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64)
+        return np.asarray(memoryview(tensor) if shareable else tensor)  # `.numpy()` would copy.
 
     def untraced(self, function: Function) -> Function:
         hidden = tf.autograph.experimental.do_not_convert(function)

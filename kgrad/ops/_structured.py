@@ -118,7 +118,7 @@ class DenseChain:
             if activation is not activations.linear:
                 value, first, second = _elementwise_derivatives(activation, value)
                 summed = _take(slopes, sorted(columns), carried)
-                bend = second * ops.sum(summed * summed, axis=0)
+                bend = second * ops.sum(ops.square(summed), axis=0)
                 curvature = bend if curvature is None else first * curvature + bend
                 slopes = slopes * first
 
@@ -149,6 +149,11 @@ def suits_xla(model: keras.Layer) -> bool:
 
 
 def _elementwise_derivatives(activation: Any, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if activation is activations.tanh:  # The usual one, in far fewer ops than autodiff takes.
+        value = activation(z)
+        first = 1 - value * value
+        return value, first, -2 * value * first
+
     def slope(point: Tensor) -> tuple[Tensor, Tensor]:
         first = Linearization(lambda inner: (activation(inner), None), point)
         return first.pull([ops.ones_like(point)])[0], first.y

@@ -121,11 +121,11 @@ class Context:
 
 def gradient_squares(context: Context) -> Tensor:
     """`|gradient|^2` for each example, over all of the inputs."""
-    return context._shared.squared_norm(context._raw_gradient(), 1)
+    return context._shared.squares(context._raw_gradient()[None])
 
 
 def loss_gradient_squares(context: Context) -> Tensor:
-    return context._shared.squared_norm(context._raw_loss_gradient(), 1)
+    return context._shared.squares(context._raw_loss_gradient()[None])
 
 
 def jacobian_squares(context: Context, *, centered: bool, probes: Tensor | None) -> Tensor:
@@ -135,15 +135,13 @@ def jacobian_squares(context: Context, *, centered: bool, probes: Tensor | None)
     """
     shared = context._shared
     if probes is None:
-        raw = context._raw_jacobian()
-        raw = raw - ops.mean(raw, axis=0, keepdims=True) if centered else raw
-        return ops.sum(shared.squared_norm(raw, raw.shape[0]), axis=0)
+        return shared.squares(context._raw_jacobian(), centered=centered)
+    shared.trace.require_linear("An estimate from probes", "Leave `num_probes` out.")
     if centered:
         probes = probes - ops.mean(probes, axis=-1, keepdims=True)
     count = probes.shape[0]
     raw = context._raw_stack(count, lambda one_hot: ops.tensordot(one_hot, probes, 1))
-    shared.nonlinear_guard("An estimate from probes", "Leave `num_probes` out.")
-    return ops.mean(shared.squared_norm(raw, count), axis=0)
+    return shared.squares(raw) / count
 
 
 def require_one_per_example(values: Any, context: Context, owner: str) -> None:

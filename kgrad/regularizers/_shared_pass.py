@@ -10,8 +10,11 @@ from kgrad._backend import Tensor
 from kgrad._models.function import ModelFunction, Pass
 from kgrad._models.heads import Head
 from kgrad._models.tensors import as_matrix, is_float
+from kgrad._rules.decorator import custom_gradient
 from kgrad.ops._linearization import Linearization, float_positions, floats_of
 from kgrad.ops._structured import LeadingAffine
+
+_TYPICAL_BATCH = 128
 
 
 class SharedPass:
@@ -49,12 +52,9 @@ class SharedPass:
             return (result.outputs, [head.logits for head in result.heads]), None
 
         self._first = Linearization(forward, start)
+        self.trace = self._first.trace
         outputs, logits = self._first.y
         self.run = Pass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])
-
-    @property
-    def nonlinear_guard(self) -> Callable[[str, str], None]:
-        return self._first.trace.require_linear
 
     @property
     def connected(self) -> dict[int, bool]:
@@ -79,15 +79,35 @@ class SharedPass:
         """Take raw gradients, with any leading axes, the rest of the way."""
         return raw if self._kernel is None else ops.matmul(raw, ops.transpose(self._kernel))
 
-    def squared_norm(self, raw: Tensor, passes: int) -> Tensor:
-        """`|finish(raw)|^2` on the last axis, for `passes` pulls per row."""
+    def squares(self, raw: Tensor, *, centered: bool = False) -> Tensor:
+        """For each row, the sum of the squares of `finish(raw)`, which is `(pulls, batch, raw)`.
+
+        If `centered`, the mean over the pulls is taken off first.
+        """
         if self._kernel is not None:
-            inputs, units = self._kernel.shape
-            rows = raw.shape[-2] if isinstance(raw.shape[-2], int) else 128
+            kernel, (inputs, units) = self._kernel, self._kernel.shape
+            rows = raw.shape[1] if isinstance(raw.shape[1], int) else _TYPICAL_BATCH
             # Forming W'W costs inputs * units^2, and saves (inputs - units) * units for each pull.
-            if passes * rows * (inputs - units) > inputs * units:
-                kernel = self._kernel
+            if raw.shape[0] * rows * (inputs - units) > inputs * units:
                 gram = self.once("gram", lambda: ops.matmul(ops.transpose(kernel), kernel))
-                return ops.sum(ops.matmul(raw, gram) * raw, axis=-1)
-        gradient = self.finish(raw)
-        return ops.sum(gradient * gradient, axis=-1)
+                return _quadratic_form(raw, gram, centered)
+        return _quadratic_form(self.finish(raw), None, centered)
+
+
+@custom_gradient
+def _quadratic_form(rows: Tensor, gram: Tensor | None, centered: bool) -> tuple[Tensor, Any]:
+    """`sum_k r_k G r_k'`. The rule reuses the forward product, which autodiff would redo."""
+    rows = rows - ops.mean(rows, axis=0, keepdims=True) if centered else rows
+    product = rows if gram is None else ops.matmul(rows, gram)
+
+    def grad(upstream: Tensor) -> Any:
+        # G is symmetric, and centering what is already centred changes nothing.
+        of_rows = product * (2 * upstream[:, None])
+        if gram is None:
+            return of_rows
+        flat, weighted = (
+            ops.reshape(r, (-1, gram.shape[0])) for r in (rows, rows * upstream[:, None])
+        )
+        return of_rows, ops.matmul(ops.transpose(weighted), flat)
+
+    return ops.sum(ops.sum(product * rows, axis=2), axis=0), grad
