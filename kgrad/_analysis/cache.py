@@ -26,9 +26,9 @@ _caches: weakref.WeakKeyDictionary[keras.Layer, "ModelCache"] = weakref.WeakKeyD
 
 
 class ModelCache:
-    def __init__(self) -> None:
+    def __init__(self, fingerprint: list[Any]) -> None:
         self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._fingerprint: list[Any] = []
+        self._fingerprint = fingerprint
 
     def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
         with _lock:
@@ -48,9 +48,10 @@ class ModelCache:
 
 def cache_of(model: keras.Layer) -> ModelCache:
     """The model's cache; a new one if layers were added or their settings changed."""
+    fingerprint = _fingerprint(model)
     with _lock:
-        if model not in _caches or _caches[model]._fingerprint != _fingerprint(model):
-            _caches[model] = ModelCache()
+        if model not in _caches or _caches[model]._fingerprint != fingerprint:
+            _caches[model] = ModelCache(fingerprint)
         return _caches[model]
 
 

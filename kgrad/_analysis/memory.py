@@ -4,8 +4,8 @@ import contextlib
 import os
 import pathlib
 
-#: Numbers held by one batch's forward pass: 128 MB in float32, and more with gradients.
-BATCH_BUDGET = 2**25
+from kgrad._backend import native
+
 MAX_ROWS = 4096
 
 
@@ -14,7 +14,7 @@ class ResultTooLargeError(MemoryError, ValueError):
 
 
 def rows_within_budget(numbers_per_row: int) -> int:
-    rows = max(1, min(MAX_ROWS, BATCH_BUDGET // max(numbers_per_row, 1)))
+    rows = max(1, min(MAX_ROWS, native.batch_budget() // max(numbers_per_row, 1)))
     return 2 ** (rows.bit_length() - 1)
 
 

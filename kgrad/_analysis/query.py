@@ -93,7 +93,6 @@ class Query:
         self._key: Hashable = (type(first), layout, self._target_key(), output, wrt, logits)
         self.survey = self._cache.get(self._key, lambda: take_survey(self.function, first))
         self.fixed_rows = self.survey.fixed_rows
-        self._cache.settle(self.model)
         self.target.sums_to_one = self.survey.sums_to_one
         self.target.check_range((None, *self.survey.output.shape))
         self._indices = None
@@ -160,10 +159,11 @@ class Query:
             parts = tree.map_structure(lambda array, rows=padded: resize_rows(array, rows), parts)
             yield Step(self._bind(program, kernel, variables, parts, count), start, count, padded)
             start += count
-            sizes.add(size)
+            if size not in sizes:
+                sizes.add(size)
+                self._cache.settle(self.model)
             progress.advance()
         progress.finish()
-        self._cache.settle(self.model)
         for given in filter(None, (self._indices, argument)):
             given.require_used_up(start)
 

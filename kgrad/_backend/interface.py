@@ -55,6 +55,10 @@ class Backend(abc.ABC):
     ) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the batches in a call of `train_function`, and arguments that replay them."""
 
+    def batch_budget(self) -> int:
+        """How many numbers one batch's forward pass should hold, for speed and bounded memory."""
+        return 2**25
+
     def read(self, variable: keras.Variable) -> Tensor:
         """The variable's present value as a tensor that a later assignment leaves alone."""
         return variable.value

@@ -130,6 +130,10 @@ class JaxBackend(Backend):
             return steps, (state, iter(steps))
         return _unstack(steps[0]), (state, iter(steps))
 
+    def batch_budget(self) -> int:
+        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
+        return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
+
     def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
         jax.eval_shape(lambda tensors: fn(tensors), arrays)
 

@@ -103,6 +103,10 @@ class TorchBackend(Backend):
     ) -> tuple[list[Any], tuple[Any, ...]]:
         return list(arguments[0]), arguments
 
+    def batch_budget(self) -> int:
+        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
+        return super().batch_budget() if torch.cuda.is_available() else 6 * 2**20
+
     def read(self, variable: keras.Variable) -> Tensor:
         # A forward pass may assign its state in place.
         return variable.value if variable.trainable else variable.value.clone()

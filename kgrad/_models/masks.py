@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kgrad._backend import Tensor
+from kgrad._backend import NAME, Tensor
 
 
 class _MaskReader(keras.Layer):
@@ -28,7 +28,8 @@ _write = _MaskWriter(name="write_mask", autocast=False, dtype="float32")
 
 
 def get_mask(tensor: Tensor) -> Tensor | None:
-    return _read(tensor)[0]
+    # Only JAX's tensors take no attributes; elsewhere this spares eager code a layer call.
+    return _read(tensor)[0] if NAME == "jax" else getattr(tensor, "_keras_mask", None)
 
 
 def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:

@@ -55,6 +55,12 @@ def split_axis(tensor: Tensor, axis: int, like: Sequence[Tensor]) -> list[Tensor
     return pieces
 
 
+def flat_matmul(tensor: Tensor, matrix: Tensor) -> Tensor:
+    """`tensor @ matrix` as one product of matrices, whose gradient XLA computes much faster."""
+    product = ops.matmul(ops.reshape(tensor, (-1, matrix.shape[0])), matrix)
+    return ops.reshape(product, (*ops.shape(tensor)[:-1], matrix.shape[1]))
+
+
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum every axis but the batch."""
     rank = len(tensor.shape)

@@ -74,8 +74,9 @@ class Linear(keras.Layer):
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
 
     def call(self, inputs: Tensor) -> Tensor:
+        inputs = ops.convert_to_tensor(inputs, self.compute_dtype, sparse=False)
         # The rule covers only the affine part; autodiff handles whatever the activation is.
-        return self.activation(self.affine(ops.cast(inputs, self.compute_dtype)))
+        return self.activation(self.affine(inputs))
 
     @custom_gradient
     def affine(self, inputs: Tensor) -> tuple[Tensor, Callable[..., Any]]:

@@ -17,7 +17,7 @@ from kgrad._models.inputs import declared_inputs
 from kgrad._models.layer_tree import is_plain_dense
 from kgrad._models.masks import get_mask
 from kgrad._models.taps import untapped
-from kgrad._models.tensors import dtype_of
+from kgrad._models.tensors import dtype_of, flat_matmul
 from kgrad.ops._linearization import Linearization
 
 _ELEMENTWISE = tuple(
@@ -105,27 +105,27 @@ class DenseChain:
         wants_first = bool({"gradient", "jacobian"} & set(names))
         every = list(range(x.shape[1]))
         carried = every if wants_first else sorted(columns)
-        value, slopes, curvature = x, None, None  # `slopes` is (inputs, batch or 1, width).
+        value, slopes, curvature = x, None, None  # `slopes` is (batch or 1, inputs, width).
         for layer, activation in self.steps:
             if layer is not None:
                 kernel = ops.convert_to_tensor(layer.kernel)
                 value = _dense_affine(layer, value)
                 curvature = None if curvature is None else ops.matmul(curvature, kernel)
                 if slopes is None:
-                    slopes = ops.expand_dims(_take(kernel, carried, every), 1)
+                    slopes = _take(ops.expand_dims(kernel, 0), carried, every)
                 else:
-                    slopes = ops.matmul(slopes, kernel)
+                    slopes = flat_matmul(slopes, kernel)
             if activation is not activations.linear:
                 value, first, second = _elementwise_derivatives(activation, value)
                 summed = _take(slopes, sorted(columns), carried)
-                bend = second * ops.sum(ops.square(summed), axis=0)
+                bend = second * ops.sum(ops.square(summed), axis=1)
                 curvature = bend if curvature is None else first * curvature + bend
-                slopes = slopes * first
+                slopes = slopes * ops.expand_dims(first, 1)
 
         zeros = ops.zeros_like(value)
         results = {"value": value, "laplacian": zeros if curvature is None else curvature}
         if wants_first:
-            results["jacobian"] = ops.transpose(slopes + zeros, (1, 2, 0))
+            results["jacobian"] = ops.transpose(slopes + ops.expand_dims(zeros, 1), (0, 2, 1))
             results["gradient"] = ops.sum(results["jacobian"], axis=1)
         return {name: results[name] for name in names}
 
@@ -163,10 +163,10 @@ def _elementwise_derivatives(activation: Any, z: Tensor) -> tuple[Tensor, Tensor
 
 
 def _take(tensor: Tensor, wanted: list[int], held: list[int]) -> Tensor:
-    """The rows numbered `wanted`, from a tensor whose rows are numbered `held`."""
+    """The slices numbered `wanted` on axis 1, whose slices are numbered `held`."""
     if wanted == held:
         return tensor
-    return ops.take(tensor, ops.convert_to_tensor(list(map(held.index, wanted))), axis=0)
+    return ops.take(tensor, ops.convert_to_tensor(list(map(held.index, wanted))), axis=1)
 
 
 def _dense_affine(layer: keras.Layer, x: Tensor) -> Tensor:

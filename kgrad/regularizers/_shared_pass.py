@@ -9,7 +9,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor
 from kgrad._models.function import ModelFunction, Pass
 from kgrad._models.heads import Head
-from kgrad._models.tensors import as_matrix, is_float
+from kgrad._models.tensors import as_matrix, flat_matmul, is_float
 from kgrad._rules.decorator import custom_gradient
 from kgrad.ops._linearization import Linearization, float_positions, floats_of
 from kgrad.ops._structured import LeadingAffine
@@ -77,7 +77,7 @@ class SharedPass:
 
     def finish(self, raw: Tensor) -> Tensor:
         """Take raw gradients, with any leading axes, the rest of the way."""
-        return raw if self._kernel is None else ops.matmul(raw, ops.transpose(self._kernel))
+        return raw if self._kernel is None else flat_matmul(raw, ops.transpose(self._kernel))
 
     def squares(self, raw: Tensor, *, centered: bool = False) -> Tensor:
         """For each row, the sum of the squares of `finish(raw)`, which is `(pulls, batch, raw)`.
@@ -98,7 +98,7 @@ class SharedPass:
 def _quadratic_form(rows: Tensor, gram: Tensor | None, centered: bool) -> tuple[Tensor, Any]:
     """`sum_k r_k G r_k'`. The rule reuses the forward product, which autodiff would redo."""
     rows = rows - ops.mean(rows, axis=0, keepdims=True) if centered else rows
-    product = rows if gram is None else ops.matmul(rows, gram)
+    product = rows if gram is None else flat_matmul(rows, gram)
 
     def grad(upstream: Tensor) -> Any:
         # G is symmetric, and centering what is already centred changes nothing.
