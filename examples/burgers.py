@@ -13,11 +13,9 @@ from keras import layers, ops
 
 import kgrad
 
-options = arguments(
-    __doc__, iterations={"type": int, "default": 15_000}, seed={"type": int, "default": 0}
-)
+options = arguments(__doc__, seed={"type": int, "default": 0})
 VISCOSITY = 0.01 / np.pi
-INTERIOR, EPOCHS, ITERATIONS = (500, 5, 30) if options.quick else (10_000, 100, options.iterations)
+INTERIOR, EPOCHS, ROUNDS = (500, 5, (15, 15)) if options.quick else (10_000, 50, (500, 500, 5000))
 keras.utils.set_random_seed(options.seed)
 random = np.random.default_rng(options.seed)
 
@@ -30,14 +28,17 @@ def cole_hopf(t, x):
     return -(np.sin(shifted) * density).sum(-1) / density.sum(-1)
 
 
+def anywhere(count):
+    return random.uniform([0, -1], [1, 1], (count, 2)).astype("float32")
+
+
 # 200 points where u is known, and the interior, where only the equation is. Columns are (t, x).
-initial = np.c_[np.zeros(100), random.uniform(-1, 1, 100)]
-walls = np.c_[random.uniform(0, 1, 100), np.repeat([-1, 1], 50)]
-interior = scipy.stats.qmc.LatinHypercube(2, seed=options.seed).random(INTERIOR) * [1, 2] - [0, 1]
-points = np.concatenate([initial, walls, interior]).astype("float32")
+initial = np.c_[np.zeros(100), np.linspace(-1, 1, 100)]
+walls = np.c_[np.tile(np.linspace(0, 1, 50), 2), np.repeat([-1, 1], 50)]
+points = np.concatenate([initial, walls, anywhere(INTERIOR)]).astype("float32")
 known = (np.arange(len(points)) < 200).astype("float32")
 targets = {"u": -np.sin(np.pi * points[:, 1:]) * known[:, None], "residual": 0 * points[:, :1]}
-weights = {"u": known / known.mean(), "residual": np.ones_like(known)}
+weights = {"u": 10 * known / known.mean(), "residual": np.ones_like(known)}
 
 hidden = [layers.Dense(20, "tanh", kernel_initializer="glorot_normal") for _ in range(4)]
 net = keras.Sequential([keras.Input((2,)), *hidden, layers.Dense(1)])
@@ -54,17 +55,17 @@ shapes = [tuple(weight.shape) for weight in model.trainable_weights]
 cuts = np.cumsum([np.prod(shape) for shape in shapes])[:-1].tolist()
 
 
-def loss(vector):
+def loss(vector, points):
     values = [ops.reshape(part, s) for part, s in zip(ops.split(vector[0], cuts), shapes)]
-    outputs, _ = model.stateless_call(values, [], ops.convert_to_tensor(points))
+    outputs, _ = model.stateless_call(values, [], points)
     errors = {name: ops.subtract(outputs[name], targets[name])[:, 0] for name in targets}
     # Scaled up, because SciPy's test for progress is absolute below 1.
     return 1e4 * sum(ops.mean(ops.multiply(errors[name] ** 2, weights[name])) for name in targets)
 
 
 class Objective(keras.Model):
-    def call(self, vector):
-        return kgrad.ops.value_and_gradient(loss, vector)
+    def call(self, inputs):
+        return kgrad.ops.value_and_gradient(lambda vector: loss(vector, inputs[1]), inputs[0])
 
 
 compiled = Objective()
@@ -72,26 +73,27 @@ compiled.compile(jit_compile=keras.config.backend() != "torch")
 
 
 def objective(vector):
-    value, gradient = compiled.predict_on_batch(vector[None].astype("float32"))
+    value, gradient = compiled.predict_on_batch([vector[None].astype("float32"), points])
     return float(value), gradient[0].astype("float64")
 
 
-start = np.concatenate([weight.ravel() for weight in model.get_weights()])
-settings = {
-    "maxiter": ITERATIONS,
-    "maxfun": 2 * ITERATIONS,
-    "maxcor": 50,
-    "maxls": 50,
-    "ftol": 0,
-    "gtol": 0,
-}
-best = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=settings)
-model.set_weights([part.reshape(shape) for part, shape in zip(np.split(best.x, cuts), shapes)])
+vector = np.concatenate([weight.ravel() for weight in model.get_weights()])
+for iterations in ROUNDS:
+    # Even points leave the shock, 0.01 wide, almost unseen. So they are drawn again for each round,
+    # half of them in proportion to the residual.
+    candidates = anywhere(10 * INTERIOR)
+    residuals = np.abs(model.predict_on_batch(candidates)["residual"][:, 0]).astype("float64")
+    odds = 1 + residuals / residuals.mean()
+    points[200:] = random.choice(candidates, INTERIOR, replace=False, p=odds / odds.sum())
+    settings = {"maxiter": iterations, "maxcor": 200, "ftol": 0, "gtol": 0}
+    best = scipy.optimize.minimize(objective, vector, jac=True, method="L-BFGS-B", options=settings)
+    vector = best.x
+    print(f"loss {best.fun / 1e4:.2e} after {best.nit} more iterations", flush=True)
+    model.set_weights([part.reshape(s) for part, s in zip(np.split(vector, cuts), shapes)])
 
 t, x = np.meshgrid(np.linspace(0, 0.99, 100), np.linspace(-1, 1, 256))
 exact = cole_hopf(t, x)
 solved = net.predict(np.c_[t.ravel(), x.ravel()], batch_size=t.size, verbose=0).reshape(t.shape)
-print(f"L-BFGS iterations: {best.nit}")
 print(f"relative L2 error: {np.linalg.norm(solved - exact) / np.linalg.norm(exact):.2e}")
 
 figure, (field, cut) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")

@@ -31,7 +31,7 @@ def train(strength):
     domain = layers.Dense(1, "sigmoid")(layers.Dense(64, "relu")(reversal(features)))
     model = keras.Model(inputs, {"digit": digit, "domain": domain})
     losses = {"digit": "sparse_categorical_crossentropy", "domain": "binary_crossentropy"}
-    model.compile(keras.optimizers.Adam(2e-3, beta_1=0.5), losses)
+    model.compile(keras.optimizers.Adam(1e-3, beta_1=0.5), losses)
 
     def ramp_up(epoch, logs):
         reversal.factor = strength * np.tanh(5 * epoch / EPOCHS)
@@ -50,7 +50,7 @@ def train(strength):
     return keras.Model(inputs, digit)
 
 
-for name, strength in (("no reversal", 0.0), ("reversal", 1.0)):
+for name, strength in (("no reversal", 0.0), ("reversal", 0.3)):
     runs = []
     for seed in range(SEEDS):
         keras.utils.set_random_seed(seed)

@@ -53,8 +53,8 @@ for seed in range(SEEDS):
     for bits in WIDTHS:
         model = network(lambda *arguments, bits=bits: QuantizedDense(*arguments, bits))
         for layer, trained in zip(model.layers, exact.layers):
-            layer.kernel.assign(trained.kernel)
-            layer.bias.assign(trained.bias)
+            layer.kernel.assign(trained.kernel.numpy())
+            layer.bias.assign(trained.bias.numpy())
         model(x, training=True)  # Sets the steps from the data, and trains nothing.
         results[f"{bits} bits, rounded afterwards"].append(accuracy(model, x_test, y_test))
         results[f"{bits} bits, trained"].append(train(model, 3e-3))
@@ -63,5 +63,6 @@ for name, values in results.items():
 
 if keras.config.backend() != "torch":
     model.export(options.output / "saved", verbose=False)
-    served = tf.saved_model.load(options.output / "saved").serve(x_test).numpy()
+    loaded = tf.saved_model.load(options.output / "saved")
+    served = loaded.serve(x_test).numpy()
     print(f"the last model, exported: {(served.argmax(1) == y_test).mean():.1%}")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any framework loads: quiet logs, no window, and two CPU devices to distribute over.
@@ -5,7 +6,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
+        os.environ.setdefault(name, "1")
+# The tests compile thousands of tiny programs and run each once, so LLVM need not optimise them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis
 import keras
@@ -17,6 +21,10 @@ if keras.config.backend() == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+
+# Tracing allocates so much that the collector would keep walking the frameworks' own objects.
+gc.freeze()
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -257,7 +257,7 @@ def test_state_and_losses_leave_a_differentiated_call():
                 keras.Input((3,)),
                 layers.Dense(3, activity_regularizer="l2"),
                 layers.BatchNormalization(),
-                layers.Dropout(0.5),
+                layers.Dropout(0.5, seed=1),
             ]
         )
 
@@ -309,6 +309,10 @@ def test_the_graph_does_not_grow_with_the_outputs():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_python_numbers_are_floats():
+    close(kgrad.ops.gradient(lambda p: p["a"] * p["b"], {"a": 2.0, "b": 3}), {"a": 3, "b": 2})
 
 
 def test_a_weight_as_x():

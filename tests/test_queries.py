@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from keras import layers, ops
 
 import kgrad
@@ -77,6 +78,7 @@ def test_the_square_at_three_is_a_numpy_six():
             reusing_generator,
         ),
         lambda x: x.astype("float64"),
+        scipy.sparse.csr_matrix,
         lambda x: dataset(x, x),
         lambda x: (x[i : i + 5] for i in range(0, 11, 5)),
     ],

@@ -90,7 +90,7 @@ class Query:
         if wrt is None and default_wrt is not None:
             order = self._cache.get((layout, "order"), lambda: running_order(self.model, first))
             wrt = self.function.wrt = default_wrt(self.model, order)
-        self._key: Hashable = (type(first), layout, self._target_key(), output, wrt, logits)
+        self._key = (type(first).__name__, layout, self._target_key(), output, wrt, logits)
         self.survey = self._cache.get(self._key, lambda: take_survey(self.function, first))
         self.fixed_rows = self.survey.fixed_rows
         self.target.sums_to_one = self.survey.sums_to_one

@@ -93,7 +93,7 @@ def as_tensors(function: Any, x: Any, *, cast_integers: bool = True) -> Any:
         return np.asarray(value) if is_list_of_numbers(value) else None
 
     x = tree.traverse(gather, x)
-    leaves = [np.asarray(v) if isinstance(v, int | float) else v for v in tree.flatten(x)]
+    leaves = [np.asarray(float(v)) if type(v) in (int, float) else v for v in tree.flatten(x)]
     # Without declared inputs, integers beside floats are taken for ids, and alone for numbers.
     no_floats = cast_integers and not any(map(is_float, leaves))
 
@@ -146,6 +146,8 @@ def _leaves_as_arrays(value: Any) -> Any:
         return {key: _leaves_as_arrays(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not is_list_of_numbers(list(value)):
         return type(value)(map(_leaves_as_arrays, value))
+    if hasattr(value, "toarray"):  # SciPy's sparse matrices. Their gradient is dense anyway.
+        return value.toarray()
     if hasattr(value, "to_numpy"):  # pandas. Keras gives a Series a column axis.
         return value.to_numpy().reshape(len(value), *(value.shape[1:] or (1,)))
     return native.to_numpy(value) if ops.is_tensor(value) else np.asarray(value)
