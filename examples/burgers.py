@@ -15,7 +15,11 @@ import kgrad
 
 options = arguments(__doc__, seed={"type": int, "default": 0})
 VISCOSITY = 0.01 / np.pi
-INTERIOR, EPOCHS, ROUNDS = (500, 5, (15, 15)) if options.quick else (10_000, 50, (500, 500, 5000))
+INTERIOR, EPOCHS, ROUNDS = (500, 5, (15, 15)) if options.quick else (10_000, 50, (500, 500, 4000))
+# In float32 the line search of L-BFGS stalls early. Only TensorFlow has float64 with no set-up.
+DTYPE = "float64" if keras.config.backend() == "tensorflow" else "float32"
+keras.config.set_floatx(DTYPE)
+keras.config.set_dtype_policy(DTYPE)
 keras.utils.set_random_seed(options.seed)
 random = np.random.default_rng(options.seed)
 
@@ -29,14 +33,16 @@ def cole_hopf(t, x):
 
 
 def anywhere(count):
-    return random.uniform([0, -1], [1, 1], (count, 2)).astype("float32")
+    return random.uniform([0, -1], [1, 1], (count, 2)).astype(DTYPE)
 
 
 # 200 points where u is known, and the interior, where only the equation is. Columns are (t, x).
-initial = np.c_[np.zeros(100), np.linspace(-1, 1, 100)]
-walls = np.c_[np.tile(np.linspace(0, 1, 50), 2), np.repeat([-1, 1], 50)]
-points = np.concatenate([initial, walls, anywhere(INTERIOR)]).astype("float32")
-known = (np.arange(len(points)) < 200).astype("float32")
+# The solution is odd in x, so u(t, 0) = 0 as well. Without those points the shock drifts by a few
+# ten-thousandths, and that drift is most of the error.
+initial = np.c_[np.zeros(80), np.linspace(-1, 1, 80)]
+walls = np.c_[np.tile(np.linspace(0, 1, 40), 3), np.repeat([-1, 0, 1], 40)]
+points = np.concatenate([initial, walls, anywhere(INTERIOR)]).astype(DTYPE)
+known = (np.arange(len(points)) < 200).astype(DTYPE)
 targets = {"u": -np.sin(np.pi * points[:, 1:]) * known[:, None], "residual": 0 * points[:, :1]}
 weights = {"u": 10 * known / known.mean(), "residual": np.ones_like(known)}
 
@@ -73,7 +79,7 @@ compiled.compile(jit_compile=keras.config.backend() != "torch")
 
 
 def objective(vector):
-    value, gradient = compiled.predict_on_batch([vector[None].astype("float32"), points])
+    value, gradient = compiled.predict_on_batch([vector[None].astype(DTYPE), points])
     return float(value), gradient[0].astype("float64")
 
 

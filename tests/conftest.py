@@ -41,4 +41,5 @@ hypothesis.settings.load_profile("seeded")
 def _fresh_state():
     keras.utils.set_random_seed(0)
     yield
+    keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")

@@ -49,7 +49,7 @@ def test_no_example_is_left_out():
 def test_example(name, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
-    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     plt.close("all")
     pattern, files = EXAMPLES[name]
     printed = capsys.readouterr().out

@@ -14,6 +14,8 @@ import numpy as np
 from kgrad._backend.interface import Backend, FlatFunction, FlatRule, Program, Pullback, Tensor
 from kgrad._backend.keras_internals import Scope, in_symbolic_scope, scoped_value, stored_value
 
+# XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
+_MAX_CPU_RANK = 6
 _thread = threading.local()
 
 
@@ -86,6 +88,8 @@ class JaxBackend(Backend):
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         indices = jnp.arange(count)
+        if jax.default_backend() == "cpu" and _highest_rank(fn) >= _MAX_CPU_RANK:
+            return jax.lax.map(fn, indices)
         try:
             if count <= chunk:
                 return jax.vmap(fn)(indices)
@@ -154,6 +158,11 @@ class JaxBackend(Backend):
 
 def _shapes(tensors: list[Tensor]) -> list[Any]:
     return [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _highest_rank(fn: Callable[[Tensor], Tensor]) -> int:
+    equations = jax.make_jaxpr(fn)(jnp.zeros((), "int32")).eqns
+    return max((result.aval.ndim for each in equations for result in each.outvars), default=0)
 
 
 def _filled_zeros(closed: Any) -> list[bool]:
