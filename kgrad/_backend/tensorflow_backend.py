@@ -112,7 +112,7 @@ class TensorFlowBackend(Backend):
     ) -> tuple[list[Any], tuple[Any, ...]]:
         steps = list(itertools.islice(arguments[0], model.steps_per_execution))
         if not steps:
-            raise StopIteration  # How `train_function` tells `fit` that the data has run out.
+            return [], arguments  # Keras has its own way to end an epoch when the data runs out.
         local_results = model.distribute_strategy.experimental_local_results
         batches = [
             tf.nest.map_structure(_concatenate_replicas, *local_results(step)) for step in steps
