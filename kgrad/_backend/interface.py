@@ -63,6 +63,10 @@ class Backend(abc.ABC):
         """The variable's present value as a tensor that a later assignment leaves alone."""
         return variable.value
 
+    def finish_first(self, tensor: Tensor) -> Tensor:
+        """The identity. Its backward pass, and so the weight update, waits for `tensor`."""
+        return tensor
+
     def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         """Return a context in which the framework's own generator always starts as it is now."""
         return contextlib.nullcontext

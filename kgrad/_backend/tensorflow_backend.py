@@ -66,12 +66,17 @@ class TensorFlowBackend(Backend):
                     tf.zeros_like(output) if upstream is None else _dense(upstream, output)
                     for upstream, output in zip(upstreams, attached)
                 ]
-                return rule(dense, attached) + [None] * len(outputs)
+                return rule(_once_computed(primals, dense), attached) + [None] * len(outputs)
 
             return [tf.identity(tensor) for tensor in tensors[len(primals) :]], gradient
 
         attached.extend(identity(*primals, *map(tf.stop_gradient, outputs)))
         return list(attached)
+
+    def finish_first(self, tensor: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return tensor
+        return self.attach([tensor], [tensor], lambda upstreams, _: list(upstreams))[0]
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         def unrolled() -> Tensor:
@@ -150,6 +155,19 @@ class TensorFlowBackend(Backend):
 
     def replica_count(self) -> int:
         return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """Hold `tensors` back until `earlier` exist, so that no weight is updated before it is read.
+
+    TensorFlow's graph optimiser drops the edge from a read to the update of the same variable if
+    some other gradient needs that read. The two then race, and the read may see the new value.
+    """
+    if tf.executing_eagerly():
+        return tensors
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies([t for t in earlier if getattr(t, "graph", None) is graph]):
+        return [tf.identity(tensor) for tensor in tensors]
 
 
 def _dense(gradient: Any, like: Tensor) -> Tensor | None:

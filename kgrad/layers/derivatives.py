@@ -80,6 +80,11 @@ class Derivatives(keras.Layer):
             function, as_tensors(self.model, inputs), training=bool(training)
         )
         results = solve(problem, {"value", *self.derivatives}, self.columns)
+        results |= {
+            name: tree.map_structure(_finish_first, result)
+            for name, result in results.items()
+            if name != "value"
+        }
         for name, like in (("gradient", problem.x), ("laplacian", results["value"])):
             for leaf, model in zip(tree.flatten(results.get(name)), tree.flatten(like)):
                 if leaf is not None:
@@ -112,3 +117,7 @@ class Derivatives(keras.Layer):
                 "rows of a batch in training, so derivatives per example would be wrong. Use "
                 "LayerNormalization, or freeze it with `trainable=False`."
             )
+
+
+def _finish_first(leaf: Any) -> Any:
+    return None if leaf is None else native.finish_first(leaf)

@@ -143,4 +143,4 @@ class GradientRegularizer(FactorLayer):
             values = values * (
                 ops.mean(as_matrix([weights]), axis=1) if len(weights.shape) else weights
             )
-        return ops.cast(self.factor, dtype_of(values)) * ops.mean(values)
+        return native.finish_first(ops.cast(self.factor, dtype_of(values)) * ops.mean(values))
