@@ -48,7 +48,7 @@ def in_batches(name, module, function, rows, *extra):
 
         return run
 
-    return Contender(f"{name}, {rows} rows", prepare)
+    return Contender(f"{name}, {rows} rows", prepare, tolerance=1e-5)
 
 
 def handwritten(name, sizes, *extra):

@@ -103,7 +103,8 @@ class TensorFlowBackend(Backend):
                 with Scope():
                     return fn(list(tensors))
 
-            tensors = [tf.convert_to_tensor(array) for array in arrays]
+            # `convert_to_tensor` would make a spare copy, lest the array change later.
+            tensors = [tf.raw_ops.Identity(input=array) for array in arrays]
             key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
             if key not in graphs:
                 function = tf.function(stateless, autograph=False, jit_compile=jit)
