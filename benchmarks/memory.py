@@ -1,6 +1,7 @@
 """Peak memory against rows and against solver steps. Each figure has a fresh process."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -60,7 +61,10 @@ def solver(kind, steps):
 
 def in_fresh_process(*arguments):
     command = [sys.executable, "-m", "benchmarks.memory", json.dumps(arguments)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    # Freed arrays go straight back to the system; what glibc would keep varies between runs.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    done = subprocess.run(command, capture_output=True, check=True, env=environment)
+    return json.loads(done.stdout)
 
 
 def main():
@@ -70,10 +74,11 @@ def main():
         *(("solver", name, (20, 200)) for name in ("FixedPoint", "unrolled")),
     ]:
         (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)
-        unit = "rows" if function == "query" else "steps"
+        # A solver's time includes compiling, so its ratio would say nothing.
+        unit, ratio = ("rows", f"{slow / quick:.1f}") if function == "query" else ("steps", "")
         print(
             f"| {name} | {sizes[0]:,} and {sizes[1]:,} {unit} "
-            f"| {small:.0f} and {large:.0f} | {slow / quick:.1f} |",
+            f"| {small:.0f} and {large:.0f} | {ratio} |",
             flush=True,
         )
 
