@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+TIE_ALLOWANCE = 1e-2
 HEADER = (
     "| work | contender | median, ms | over kgrad (quartiles) | first call, s | peak, MB |\n"
     "|---|---|--:|--:|--:|--:|"
@@ -23,7 +24,7 @@ class Contender:
     #: Takes the weights and the data, outside the clock, and returns the function to time.
     #: That returns a function that fetches the result, again outside the clock.
     prepare: Callable
-    #: The largest `disagreement` with the first contender; `None` if they are not meant to agree.
+    #: The relative error allowed from the first contender; `None` if they are not meant to agree.
     tolerance: float | None = 2e-3
 
 
@@ -57,15 +58,18 @@ def measure(run, with_memory=False):
     return seconds, peak.megabytes if peak else 0.0, fetch()
 
 
-def disagreement(result, expected):
-    """The relative error; of a result with rows, the one that nine rows in ten stay within.
+def require_agreement(name, result, expected, tolerance):
+    """Nine rows in ten must be within `tolerance`, and the whole within `TIE_ALLOWANCE` or that.
 
     In a few rows, rounding breaks a near tie in ReLU or pooling the other way, and both gradients
-    are right.
+    are right. A result without rows counts as one row.
     """
     rows = len(expected) if expected.ndim > 1 else 1
     errors = np.linalg.norm((result - expected).reshape(rows, -1), axis=1)
-    return np.percentile(errors, 90) * np.sqrt(rows) / np.linalg.norm(expected)
+    errors /= np.linalg.norm(expected)
+    most, whole = np.percentile(errors, 90) * np.sqrt(rows), np.linalg.norm(errors)
+    if not (most <= tolerance and whole <= max(tolerance, TIE_ALLOWANCE)):
+        raise AssertionError(f"{name} differs by {most:.1e} in most rows and {whole:.1e} in all")
 
 
 def race(title, contenders, draw, rounds):
@@ -86,9 +90,8 @@ def race(title, contenders, draw, rounds):
             seconds[index, turn], peaks[index, turn], results[index] = measure(run, not turn)
         for index, contender in enumerate(contenders):
             if contender.tolerance is not None:
-                error = disagreement(results[index], results[0])
-                if not error <= contender.tolerance:
-                    raise AssertionError(f"{title}: {contender.name} differs by {error:.1e}")
+                name = f"{title}: {contender.name}"
+                require_agreement(name, results[index], results[0], contender.tolerance)
 
     medians, best = np.median(seconds[:, 1:], axis=1), {}
     for index in np.argsort(-medians):
