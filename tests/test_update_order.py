@@ -80,8 +80,8 @@ def test_the_race_is_there_without_kgrad():
     assert reads, "TensorFlow now keeps the order itself, so `_once_computed` can go."
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("Gra", "Str"))])
-def test_layers_with_weights(name):
+@pytest.mark.parametrize("name", CASES)
+def test_every_layer(name):
     assert_ordered(test_layers.built(CASES[name])[0], X)
 
 
