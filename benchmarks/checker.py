@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import kgrad
-from tests import checker_cases as cases
+from tests.helpers import checker_cases as cases
 
 
 def main() -> None:

@@ -1,15 +1,15 @@
 """Write, check, read and train on gradients in Keras 3."""
 
 from kgrad import callbacks, layers, ops, regularizers
-from kgrad._analysis.attribution import Attribution
-from kgrad._analysis.class_activation import grad_cam
-from kgrad._analysis.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
-from kgrad._analysis.integrated import integrated_gradients
-from kgrad._analysis.sensitivities import sensitivity
-from kgrad._analysis.smoothed import smoothgrad
+from kgrad._attributions.attribution import Attribution
+from kgrad._attributions.class_activation import grad_cam
+from kgrad._attributions.integrated import integrated_gradients
+from kgrad._attributions.sensitivities import sensitivity
+from kgrad._attributions.smoothed import smoothgrad
 from kgrad._checking.check import check_gradients
 from kgrad._checking.report import GradientCheckError, GradientReport
-from kgrad._export import export
+from kgrad._export.exporting import export
+from kgrad._queries.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
 from kgrad._rules.decorator import custom_gradient
 from kgrad.callbacks import GradientMonitor, InputGradient
 from kgrad.layers import (

@@ -1,12 +1,15 @@
-"""Undocumented Keras behaviour that kgrad relies on; `tests/test_keras_internals.py` pins it."""
+"""Undocumented Keras behaviour that kgrad relies on; `tests/backend` pins it."""
 
+import concurrent.futures
+import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
 
 Tensor = Any
+Result = TypeVar("Result")
 
 
 class Scope(keras.StatelessScope):
@@ -102,8 +105,62 @@ def own_metrics(model: keras.Model) -> list[keras.Metric]:
     return list(model._metrics)
 
 
-def compiled_loss_weights(model: keras.Model) -> Any:
-    return model._compile_config.config["loss_weights"] if model.compiled else None
+class LossTerm(NamedTuple):
+    """One loss, and what it is applied to."""
+
+    loss: keras.Loss
+    weight: float | None
+    y_true: Tensor
+    y_pred: Tensor
+    sample_weight: Tensor | None
+
+
+def compiled_loss_terms(
+    model: keras.Model, y: Tensor, y_pred: Tensor, sample_weight: Tensor
+) -> list[LossTerm]:
+    """The terms of the compiled loss, as Keras itself pairs losses, weights and outputs."""
+    terms: list[LossTerm] = []
+
+    def record(entry: Any, *arguments: Tensor) -> Tensor:
+        terms.append(LossTerm(entry.loss, entry.loss_weights, *arguments))
+        return keras.ops.zeros(())
+
+    def listen(entries: list[Any]) -> None:
+        vars(stand_in).update(
+            _flat_losses=[e._replace(loss=functools.partial(record, e)) for e in entries],
+            _metrics=[None] * len(entries),
+        )
+
+    def build(*structures: Tensor) -> None:
+        fresh = type(compiled)(
+            compiled._user_loss, compiled._user_loss_weights, output_names=compiled.output_names
+        )
+        # Building makes variables, for metrics that nobody will read.
+        outside_any_trace(lambda: fresh.build(*structures))
+        vars(stand_in).update(vars(fresh))
+        listen(fresh._flat_losses)
+
+    compiled = model._compile_loss
+    stand_in = shallow_copy(compiled)
+    if compiled.built:
+        listen(compiled._flat_losses)
+    else:
+        vars(stand_in)["build"] = build
+    stand_in.call(y, y_pred, sample_weight)
+    return terms
+
+
+def shallow_copy(loss: keras.Loss) -> keras.Loss:
+    """`copy.copy` would go through a `.keras` file, which not every loss can."""
+    twin = object.__new__(type(loss))
+    vars(twin).update(vars(loss))
+    return twin
+
+
+def outside_any_trace(action: Callable[[], Result]) -> Result:
+    """Run `action` eagerly. Keras's scopes and the frameworks' traces all belong to a thread."""
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        return executor.submit(action).result()
 
 
 def serialize_shared(model: keras.Layer) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -27,7 +26,6 @@ _CONTROL_FLOW = {
     *("PartitionedCall", "StatefulPartitionedCall"),  # These may hide any of the above.
 }
 _MAX_UNROLLED = 32
-_thread = threading.local()
 
 
 class TensorFlowBackend(Backend):
@@ -54,7 +52,7 @@ class TensorFlowBackend(Backend):
         return outputs, pullback, aux
 
     def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
-        if getattr(_thread, "vectorizing", False):
+        if internals.flags.vectorizing:
             raise NotImplementedError("Vectorising would drop this rule; `map_range` loops.")
         attached: list[Tensor] = []
 
@@ -208,11 +206,11 @@ def _loop(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
 
 def _vectorized(fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
     def vectorize(start: Any, size: int) -> Tensor:
-        _thread.vectorizing = True
+        internals.flags.vectorizing = True
         try:
             return internals.inline_vectorized_range(lambda index: fn(start + index), size)
         finally:
-            _thread.vectorizing = False
+            internals.flags.vectorizing = False
 
     if count <= chunk:
         return vectorize(0, count)

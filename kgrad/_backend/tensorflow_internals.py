@@ -1,4 +1,4 @@
-"""Private TensorFlow names that kgrad relies on; `tests/test_platform_traps.py` pins each."""
+"""Private TensorFlow names that kgrad relies on; `tests/backend` pins each."""
 
 import contextlib
 import functools
@@ -11,7 +11,15 @@ from tensorflow.python.framework.ops import _gradient_registry
 from tensorflow.python.ops.parallel_for.control_flow_ops import _pfor_impl
 
 Tensor = Any
-_thread = threading.local()
+
+
+class _Flags(threading.local):
+    #: Whether one of kgrad's pullbacks is running.
+    pulling = False
+    vectorizing = False
+
+
+flags = _Flags()
 
 
 def under_xla() -> bool:
@@ -34,15 +42,15 @@ def differentiable_resize_gradients() -> Iterator[None]:
     TensorFlow declares its own bilinear one non-differentiable, which silently zeroes second
     derivatives. Outside this context, gradients are TensorFlow's own.
     """
-    before, _thread.mending = getattr(_thread, "mending", False), True
+    before, flags.pulling = flags.pulling, True
     try:
         yield
     finally:
-        _thread.mending = before
+        flags.pulling = before
 
 
 def _resize_gradient(name: str, original: Any, op: Any, upstream: Tensor) -> list[Tensor | None]:
-    if not getattr(_thread, "mending", False):
+    if not flags.pulling:
         return original(op, upstream)
     image = op.inputs[0]
 

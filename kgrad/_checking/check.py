@@ -8,12 +8,13 @@ import numpy as np
 from kgrad._checking.comparison import Comparison
 from kgrad._checking.report import GradientCheckError, GradientReport
 from kgrad._checking.subject import make_subject
-from kgrad._models.arguments import require_count, require_number
+from kgrad._core.types import Structure
+from kgrad._settings.arguments import require_count, require_number
 
 
 def check_gradients(
     subject: Callable[..., Any],
-    inputs: Any,
+    inputs: Structure,
     *,
     order: int = 1,
     reference: Callable[..., Any] | None = None,
@@ -38,13 +39,19 @@ def check_gradients(
         raise_on_failure: Whether a wrong gradient raises `GradientCheckError`.
         training: The mode in which a layer is called.
 
-    Example:
+    Returns:
+        A `GradientReport`.
 
-    >>> @kgrad.custom_gradient
-    ... def square(x):
-    ...     return x * x, lambda upstream: upstream * x
-    >>> kgrad.check_gradients(square, [1.0, 2.0], raise_on_failure=False).failures
-    ['x']
+    Raises:
+        GradientCheckError: If a gradient is wrong, unless `raise_on_failure` is off.
+        ValueError: If there is nothing to check, or the output is not finite.
+
+    Examples:
+        >>> @kgrad.custom_gradient
+        ... def square(x):
+        ...     return x * x, lambda upstream: upstream * x
+        >>> kgrad.check_gradients(square, [1.0, 2.0], raise_on_failure=False).failures
+        ['x']
     """
     order = require_count("order", order)
     rtol = None if rtol is None else require_number("rtol", rtol, minimum=0)

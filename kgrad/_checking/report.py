@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from kgrad._models.text import html_table, text_table
+from kgrad._display.tables import html_table, text_table
 
 _HEADER = ("tensor", "order", "against", "error", "allowed", "result")
 _ALIGN = "<><>><"
@@ -24,7 +24,13 @@ class Finding:
 
 
 class GradientReport:
-    """The result of `check_gradients`. It prints as a table with a row per tensor and order."""
+    """The result of `check_gradients`. It prints as a table with a row per tensor and order.
+
+    Examples:
+        >>> report = kgrad.check_gradients(ops.sin, [1.0, 2.0])
+        >>> report.passed, report.failures
+        (True, [])
+    """
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         self._findings = list(findings)
@@ -59,7 +65,16 @@ class GradientReport:
 
 
 class GradientCheckError(AssertionError):
-    """A gradient is wrong. `report` is the `GradientReport`."""
+    """A gradient is wrong. `report` is the `GradientReport`.
+
+    Examples:
+        >>> wrong = kgrad.custom_gradient(lambda x: (2 * x, lambda upstream: upstream))
+        >>> try:
+        ...     kgrad.check_gradients(wrong, [1.0])
+        ... except kgrad.GradientCheckError as error:
+        ...     print(error.report.failures)
+        ['x']
+    """
 
     def __init__(self, report: GradientReport) -> None:
         super().__init__(report)

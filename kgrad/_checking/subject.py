@@ -11,15 +11,18 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor, native
+from kgrad._core.linearization import Linearization
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import Trace, tracing
+from kgrad._core.state import isolated
+from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
+from kgrad._core.tensors import dtype_of, is_float
+from kgrad._core.types import Structure
 from kgrad._models import layer_tree
 from kgrad._models.function import call_model
-from kgrad._models.inputs import as_arrays, as_tensors, check_shapes, declared_inputs
-from kgrad._models.masks import get_mask, with_mask
-from kgrad._models.state import isolated
-from kgrad._models.tensors import describe, dtype_of, is_float, leaf_names, replace_leaves
-from kgrad._models.tracing import Trace, tracing
+from kgrad._models.inputs import as_arrays, check_shapes, declared_inputs
+from kgrad._models.integers import as_tensors, as_tested_tensors
 from kgrad._rules.weights import rule_weights
-from kgrad.ops._linearization import Linearization, float_positions, floats_of
 
 Flat = Callable[[list[Tensor]], list[Tensor]]
 _EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
@@ -100,10 +103,10 @@ class Subject:
         count, weights, half = len(self.inputs), self.weights, self.half
 
         def gradients(tensors: list[Tensor]) -> list[Tensor]:
-            first = Linearization(
+            linearized = Linearization(
                 lambda x: (fn(x), None), tensors[:count], variables=weights, half=half
             )
-            return first.pull(tensors[count:])
+            return linearized.pull(tensors[count:])
 
         return gradients
 
@@ -122,7 +125,7 @@ class Subject:
         return self.inputs[position] if weight < 0 else self.weights[weight].numpy()
 
 
-def make_subject(subject: Any, inputs: Any, reference: Any, training: bool) -> Subject:
+def make_subject(subject: Any, inputs: Structure, reference: Any, training: bool) -> Subject:
     for name, value in (("subject", subject), ("reference", reference or subject)):
         if not callable(value) or inspect.isclass(value):
             raise TypeError(
@@ -133,7 +136,7 @@ def make_subject(subject: Any, inputs: Any, reference: Any, training: bool) -> S
     layer = subject if isinstance(subject, keras.Layer) else None
     arguments = _named_arguments(subject, inputs)
 
-    def call(function: Any, values: list[Any]) -> Any:
+    def call(function: Any, values: list[Any]) -> Structure:
         if isinstance(function, keras.Layer) and len(values) > 1:
             return function(*values, training=training)
         if isinstance(function, keras.Layer):
@@ -180,7 +183,7 @@ def make_subject(subject: Any, inputs: Any, reference: Any, training: bool) -> S
     )
 
 
-def _named_arguments(subject: Any, inputs: Any) -> dict[str, Any]:
+def _named_arguments(subject: Any, inputs: Structure) -> dict[str, Any]:
     """`inputs` is one argument, or a list of them if the subject needs several."""
     try:
         signature = inspect.signature(getattr(subject, "call", subject))
@@ -210,14 +213,4 @@ def _as_arguments(layer: Any, values: list[Any], call: Callable[[list[Any]], Any
         check_shapes(layer, arrays)
         return [as_tensors(layer, arrays)]
     values = [as_arrays(None, value) if hasattr(value, "columns") else value for value in values]
-    unchanged = list(as_tensors(layer, tuple(values), cast_integers=False))
-    if floats_of(unchanged):
-        return unchanged
-    # Integers alone are numbers if they have a gradient as floats, and ids otherwise.
-    cast = list(as_tensors(layer, tuple(values)))
-    with contextlib.suppress(Exception), isolated():
-        first = Linearization(lambda x: (call(x), None), cast)
-        first.pull([ops.ones_like(output) for output in first.outputs])
-        if any(first.connected):
-            return cast
-    return unchanged
+    return list(as_tested_tensors(layer, tuple(values), call))

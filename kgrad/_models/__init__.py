@@ -1,1 +1,1 @@
-"""A Keras model seen as a function: its inputs, targets, inner layers and state."""
+"""A model as a function: what is selected of it, its inputs, its inner layers and its loss."""

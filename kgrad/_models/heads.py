@@ -7,14 +7,17 @@ import keras
 from keras import activations
 
 from kgrad._backend import Tensor
+from kgrad._core.passes import Tap
+from kgrad._core.types import Structure
 from kgrad._models.layer_tree import places
-from kgrad._models.taps import Tap, call_tap, untapped
+from kgrad._models.taps import call_tap, untapped
 
 _PLAIN_ACTIVATIONS = (activations.linear, activations.relu, activations.tanh)
 
 
 class Head(NamedTuple):
-    #: "softmax", "sigmoid", "scores" for a softmax's input, "plain" for others, or "unknown".
+    #: "softmax", "sigmoid", "scores" for a softmax's input, "distribution" for what only computes
+    #: like a softmax, "plain" for others, or "unknown".
     kind: str = "unknown"
     logits: Tensor | None = None
     axis: int = -1
@@ -56,7 +59,7 @@ class HeadFinder:
     def _recorder(self, kind: str, axis: Any = -1) -> Callable[[Any, Any], Any]:
         seen, axis = self._seen, axis if isinstance(axis, int) else -1
 
-        def record(argument: Any, result: Any) -> Any:
+        def record(argument: Structure, result: Structure) -> Structure:
             seen.append((result, Head(kind, None if kind == "plain" else argument, axis)))
             return result
 

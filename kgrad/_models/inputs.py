@@ -7,12 +7,14 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import native
+from kgrad._core.structures import describe, is_list_of_numbers, leaf_names
+from kgrad._core.tensors import shapes_agree
+from kgrad._core.types import Structure
 from kgrad._models.layer_tree import places, uses_dtype
-from kgrad._models.tensors import describe, is_float, is_list_of_numbers, leaf_names, shapes_agree
 
 
-def declared_inputs(model: Any) -> Any:
+def declared_inputs(model: Any) -> Structure:
     """The `keras.Input`s of a Functional or Sequential model in their structure, else `None`."""
     if isinstance(model, keras.Sequential):
         inputs = getattr(model, "inputs", None) if model.built else None
@@ -20,7 +22,7 @@ def declared_inputs(model: Any) -> Any:
     return model.input if isinstance(model, keras.Function) and callable(model) else None
 
 
-def declarations(model: Any, x: Any) -> list[keras.KerasTensor | None]:
+def declarations(model: Any, x: Structure) -> list[keras.KerasTensor | None]:
     """For each leaf of `x`, the `keras.Input` that it feeds, where the model declares any."""
     declared, leaves = declared_inputs(model), tree.flatten(x)
     if declared is None:
@@ -41,7 +43,7 @@ def declarations(model: Any, x: Any) -> list[keras.KerasTensor | None]:
     return tree.flatten(declared)
 
 
-def input_names(model: Any, x: Any) -> list[str]:
+def input_names(model: Any, x: Structure) -> list[str]:
     """For each leaf of `x`, its dict key, else its `keras.Input`'s name, else its position."""
     declared = declarations(model, x)
     if isinstance(x, dict):
@@ -54,7 +56,7 @@ def float_dtype(model: Any) -> str:
     return "float64" if uses_dtype(model, "float64") else keras.config.floatx()
 
 
-def as_arrays(model: Any, x: Any) -> Any:
+def as_arrays(model: Any, x: Structure) -> Structure:
     """`x` as a structure of NumPy arrays, one per input, copying nothing that is an array."""
     declared = declared_inputs(model)
     several = isinstance(declared, dict) or len(tree.flatten(declared)) > 1
@@ -70,7 +72,7 @@ def as_arrays(model: Any, x: Any) -> Any:
     return _leaves_as_arrays(x)
 
 
-def check_shapes(model: Any, x: Any) -> None:
+def check_shapes(model: Any, x: Structure) -> None:
     for name, leaf, spec in zip(input_names(model, x), tree.flatten(x), declarations(model, x)):
         if spec is None or leaf is None:
             continue
@@ -84,32 +86,6 @@ def check_shapes(model: Any, x: Any) -> None:
                 f"Input '{name}' of `x` must have shape {(None, *wanted)}, rows first. Reshape it, "
                 f"and pass one example as `x[None]`. Received shape: {tuple(leaf.shape)}"
             )
-
-
-def as_tensors(function: Any, x: Any, *, cast_integers: bool = True) -> Any:
-    """`x` as tensors for `function`, with integers cast where they stand for floats."""
-
-    def gather(value: Any) -> Any:
-        return np.asarray(value) if is_list_of_numbers(value) else None
-
-    x = tree.traverse(gather, x)
-    leaves = [np.asarray(float(v)) if type(v) in (int, float) else v for v in tree.flatten(x)]
-    # Without declared inputs, integers beside floats are taken for ids, and alone for numbers.
-    no_floats = cast_integers and not any(map(is_float, leaves))
-
-    def convert(leaf: Any, spec: keras.KerasTensor | None) -> Tensor:
-        if leaf is None or isinstance(leaf, keras.KerasTensor):
-            return leaf
-        if isinstance(leaf, keras.Variable):
-            leaf = native.read(leaf)
-        if is_float(leaf) and ops.is_tensor(leaf):
-            return leaf
-        numeric = is_float(spec) if spec is not None else no_floats and "int" in str(leaf.dtype)
-        if numeric or is_float(leaf):
-            return ops.convert_to_tensor(leaf, float_dtype(function))
-        return ops.convert_to_tensor(leaf)
-
-    return tree.pack_sequence_as(x, list(map(convert, leaves, declarations(function, x))))
 
 
 def no_derivative_error(model: Any, names: list[str]) -> ValueError:
@@ -133,13 +109,13 @@ def no_derivative_error(model: Any, names: list[str]) -> ValueError:
     )
 
 
-def _by_name(declared: Any) -> dict[str, Any]:
+def _by_name(declared: Structure) -> dict[str, Any]:
     if isinstance(declared, dict):
         return dict(declared)
     return {spec.name: spec for spec in tree.flatten(declared)}
 
 
-def _leaves_as_arrays(value: Any) -> Any:
+def _leaves_as_arrays(value: Structure) -> Structure:
     if value is None or isinstance(value, np.ndarray):
         return value
     if isinstance(value, Mapping):

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from kgrad._backend.keras_internals import direct_sublayers
-from kgrad._models.tensors import dtype_of
+from kgrad._core.tensors import dtype_of
 
 
 class Place(NamedTuple):

@@ -4,20 +4,14 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from kgrad._core.passes import Tap, running
 
 _ABSENT = object()
 _lock = threading.Lock()
-_thread = threading.local()
 # (id of owner, attribute) -> [number of open taps, what the instance held before]
 _installed: dict[tuple[int, str], list[Any]] = {}
-
-
-class Tap(NamedTuple):
-    owner: Any
-    attribute: str
-    #: Takes the first argument and the result; returns the result to go on with.
-    hook: Callable[[Any, Any], Any]
 
 
 def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
@@ -32,19 +26,15 @@ def untapped(function: Any) -> Any:
 
 @contextlib.contextmanager
 def tapped(taps: Sequence[Tap]) -> Iterator[None]:
-    count = len(_open_taps())
+    count = len(running.taps)
     with contextlib.ExitStack() as stack:
         for tap in taps:
             stack.enter_context(_shadowed(tap.owner, tap.attribute))
-        _open_taps().extend(taps)
+        running.taps.extend(taps)
         try:
             yield
         finally:
-            del _open_taps()[count:]
-
-
-def _open_taps() -> list[Tap]:
-    return vars(_thread).setdefault("taps", [])
+            del running.taps[count:]
 
 
 @contextlib.contextmanager
@@ -75,7 +65,7 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def shadow(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        for tap in reversed(_open_taps()):
+        for tap in reversed(running.taps):
             if tap.owner is owner and tap.attribute == attribute:
                 result = tap.hook(args[0] if args else None, result)
         return result

@@ -1,33 +1,60 @@
 """The meaning of `target`: which part of an output is differentiated."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, Self
 
 import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor, native
+from kgrad._core.structures import describe
+from kgrad._core.tensors import at_least_float32, dtype_of, is_float, sum_rows
+from kgrad._core.types import Shape, TargetLike
 from kgrad._models.heads import Head
-from kgrad._models.tensors import at_least_float32, describe, dtype_of, is_float, sum_rows
 
 
+@dataclasses.dataclass(frozen=True)
 class Target:
-    def __init__(self, target: Any, *, allow_per_row: bool = False) -> None:
-        #: `None`, "sum", "predicted", a function, an index, or an array with an index per row.
-        self.value = _parse(target, allow_per_row)
-        #: Whether an output of unknown origin sums to one; `None` leaves it to each batch.
-        self.sums_to_one: bool | None = None
+    """Equal targets compile to the same program: indices reach it as data, so they do not count."""
+
+    kind: Literal["default", "sum", "predicted", "index", "function"] = "default"
+    function: Callable[[Tensor], Tensor] | None = None
+    #: One index, or one for each row.
+    indices: np.ndarray | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, target: TargetLike, *, per_row: bool = False) -> Self:
+        if target is None:
+            return cls()
+        if callable(target):
+            return cls("function", function=target)
+        if isinstance(target, str):
+            if target in ("sum", "predicted"):
+                return cls("sum" if target == "sum" else "predicted")
+        else:
+            indices = native.to_numpy(target) if ops.is_tensor(target) else np.asarray(target)
+            if indices.dtype.kind in "iu" and indices.ndim == 0:
+                return cls("index", indices=indices)
+            if indices.dtype.kind in "iu" and per_row and indices.shape[1:] in ((), (1,)):
+                return cls("index", indices=indices.reshape(-1))
+        shown = describe(target) if hasattr(target, "shape") else repr(target)[:100]
+        raise ValueError(
+            f"`target` must be an integer index, {'one integer per row, ' * per_row}'predicted', "
+            f"'sum' or a function of the output. Received: target={shown}"
+        )
 
     @property
-    def is_index(self) -> bool:
-        return isinstance(self.value, int | np.ndarray)
+    def setting(self) -> TargetLike:
+        """What `of` was given, in a form that a config can hold."""
+        if self.indices is not None:
+            return self.indices.tolist()
+        return None if self.kind == "default" else self.function or self.kind
 
-    def is_named(self, *names: str | None) -> bool:
-        return not self.is_index and self.value in names
-
-    def check_range(self, shape: tuple[Any, ...]) -> None:
+    def check_range(self, shape: Shape) -> None:
         size = shape[-1] if len(shape) > 1 else 1
-        if self.is_index and size is not None and np.size(self.value):
-            low, high = np.min(self.value), np.max(self.value)
+        if self.indices is not None and size is not None and self.indices.size:
+            low, high = self.indices.min(), self.indices.max()
             if low < -size or high >= size:
                 raise ValueError(
                     f"`target` must index the last axis of the output, which has {size} entries: "
@@ -36,55 +63,44 @@ class Target:
 
     def choose(self, y: Tensor, head: Head, indices: Tensor | None = None) -> Tensor | None:
         """Flag the entries of `y` that are summed into one number per row; `None` for all."""
-        if self.is_index:
+        if self.kind == "index":
             if indices is None:
                 self.check_range(tuple(y.shape))
-                indices = ops.convert_to_tensor(self.value, "int32")
+                indices = ops.convert_to_tensor(self.indices, "int32")
             return _flag_indices(y, indices)
-        if callable(self.value) or len(y.shape) == 1 or y.shape[head.axis] == 1:
+        if self.kind == "function" or len(y.shape) == 1 or y.shape[head.axis] == 1:
             return None
-        constant_sum = self.sums_to_one if head.kind == "unknown" else head.kind == "softmax"
-        if self.value == "sum":
-            if constant_sum:
+        if self.kind == "sum":
+            if head.kind in ("softmax", "distribution"):
                 raise ValueError(
                     "The outputs of a softmax always sum to 1, so that sum has no gradient. Pass "
                     "a class index or 'predicted', or `logits=True`. Received: target='sum'"
                 )
             return None
-        if self.value is None and constant_sum is False and head.kind != "scores":
+        if self.kind == "default" and head.kind in ("plain", "sigmoid"):
             return None
         positions = ops.cumsum(ops.ones_like(y, "int32"), axis=head.axis) - 1
         predicted = positions == ops.expand_dims(ops.argmax(y, axis=head.axis), head.axis)
-        if self.value is None and constant_sum is None:
+        if self.kind == "default" and head.kind == "unknown":
             return ops.logical_or(predicted, ops.logical_not(on_simplex(y)))
         return predicted
 
     def scalar(self, y: Tensor, chosen: Tensor | None) -> Tensor:
         """One number per row."""
-        if callable(self.value):
-            return sum_rows(self._apply(y))
+        if self.function is not None:
+            return sum_rows(_apply(self.function, y))
         return sum_rows(at_least_float32(_keep(y, chosen)))
 
     def select(self, y: Tensor, head: Head, indices: Tensor | None = None) -> Tensor:
         """The target with its remaining axes kept; all of `y` when there is none."""
-        if self.value is None:
+        if self.kind == "default":
             return y
-        if callable(self.value):
-            return self._apply(y)
+        if self.function is not None:
+            return _apply(self.function, y)
         kept = _keep(y, self.choose(y, head, indices))
-        if self.is_named("sum") or len(y.shape) == 1:
+        if self.kind == "sum" or len(y.shape) == 1:
             return sum_rows(kept)
-        return ops.sum(kept, axis=-1 if self.is_index else head.axis)
-
-    def _apply(self, y: Tensor) -> Tensor:
-        result = self.value(y)
-        is_tensor = ops.is_tensor(result) and is_float(result) and len(result.shape) > 0
-        if not is_tensor or len({y.shape[0], result.shape[0]} - {None}) > 1:
-            raise ValueError(
-                f"A function given as `target` must map the output, {describe(y)}, to a float "
-                f"tensor with the same rows; do not reduce over axis 0. It gave {describe(result)}."
-            )
-        return result
+        return ops.sum(kept, axis=-1 if self.kind == "index" else head.axis)
 
 
 def on_simplex(y: Tensor) -> Tensor:
@@ -106,21 +122,12 @@ def _flag_indices(y: Tensor, indices: Tensor) -> Tensor | None:
     return ops.broadcast_to(ops.arange(size, dtype="int32") == indices, ops.shape(y))
 
 
-def _parse(target: Any, allow_per_row: bool) -> Any:
-    if target is None or callable(target):
-        return target
-    if isinstance(target, str):
-        if target in ("sum", "predicted"):
-            return target
-    else:
-        indices = native.to_numpy(target) if ops.is_tensor(target) else np.asarray(target)
-        if indices.dtype.kind in "iu" and indices.ndim == 0:
-            return int(indices)
-        if indices.dtype.kind in "iu" and allow_per_row and indices.shape[1:] in ((), (1,)):
-            return indices.reshape(-1)
-    per_row = "one integer per row, " if allow_per_row else ""
-    shown = describe(target) if hasattr(target, "shape") else repr(target)[:100]
-    raise ValueError(
-        f"`target` must be an integer index, {per_row}'predicted', 'sum' or a function of the "
-        f"output. Received: target={shown}"
-    )
+def _apply(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    result = function(y)
+    is_tensor = ops.is_tensor(result) and is_float(result) and len(result.shape) > 0
+    if not is_tensor or len({y.shape[0], result.shape[0]} - {None}) > 1:
+        raise ValueError(
+            f"A function given as `target` must map the output, {describe(y)}, to a float "
+            f"tensor with the same rows; do not reduce over axis 0. It gave {describe(result)}."
+        )
+    return result

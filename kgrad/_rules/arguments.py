@@ -11,7 +11,8 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import native
-from kgrad._models.tensors import is_float
+from kgrad._core.tensors import is_float
+from kgrad._core.types import Rule, Shape, Structure
 from kgrad._rules.weights import refuse_raw_variable
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -24,7 +25,7 @@ class Call:
         self,
         function: Callable[..., Any],
         signature: inspect.Signature,
-        args: tuple[Any, ...],
+        args: Shape,
         kwargs: dict[str, Any],
     ) -> None:
         self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
@@ -48,7 +49,7 @@ class Call:
                 self.tensors[name] = self.args[position]
         self._refuse_ungraded_tensors()
 
-    def run(self) -> tuple[Any, Callable[..., Any]]:
+    def run(self) -> tuple[Any, Rule]:
         result = self.function(*self.args, **self.kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise TypeError(
@@ -57,7 +58,7 @@ class Call:
             )
         return result
 
-    def _to_tensor(self, value: Any) -> Any:
+    def _to_tensor(self, value: Any) -> Structure:
         if isinstance(value, keras.KerasTensor):
             raise TypeError(
                 f"The rule of {self.owner} would be lost on a symbolic tensor. Call it inside a "

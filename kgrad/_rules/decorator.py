@@ -5,10 +5,8 @@ and weights, through an identity that carries the rule. What the rule closes ove
 differentiable, which is what makes higher derivatives right.
 """
 
-import collections
 import functools
 import inspect
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,20 +16,23 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import Scope
-from kgrad._models.masks import get_mask, with_mask
-from kgrad._models.state import isolated
-from kgrad._models.tensors import dtype_of, is_float, replace_leaves
-from kgrad._models.tracing import open_traces
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import running
+from kgrad._core.state import isolated
+from kgrad._core.structures import replace_leaves
+from kgrad._core.tensors import dtype_of, is_float
+from kgrad._core.types import Structure
 from kgrad._rules.arguments import Call
 from kgrad._rules.validation import Contract
 from kgrad._rules.weights import Weight, rule_weights
 
 # JAX traces rules when the function is called, so one that calls its own function must end.
 _MAX_RECURSION = 4
-_thread = threading.local()
 
 
-def custom_gradient(function: Callable[..., Any] | None = None, *, linear: bool = True) -> Any:
+def custom_gradient(
+    function: Callable[..., Any] | None = None, *, linear: bool = True
+) -> Callable[..., Any]:
     """Give a function, or a method of a layer or model, its own backward pass.
 
     The decorated function returns `(outputs, grad)`. The rule `grad` takes one upstream gradient
@@ -47,20 +48,26 @@ def custom_gradient(function: Callable[..., Any] | None = None, *, linear: bool 
         function: What to decorate.
         linear: `False` if the rule is not linear in its upstream, as with clipping.
 
-    Example:
+    Returns:
+        A function that returns only the outputs, with the rule attached.
 
-    >>> class Scale(keras.Layer):
-    ...     def build(self, input_shape):
-    ...         self.gain = self.add_weight(shape=(), initializer="ones")
-    ...
-    ...     @kgrad.custom_gradient
-    ...     def call(self, inputs):
-    ...         def grad(upstream):
-    ...             return upstream * self.gain, {"gain": ops.sum(upstream * inputs)}
-    ...
-    ...         return inputs * self.gain, grad
-    >>> kgrad.check_gradients(Scale(), np.array([[1.0, 2.0]])).passed
-    True
+    Raises:
+        ValueError: When a rule returns the wrong structure or shape, or a trainable weight that
+            the function uses would get no gradient.
+
+    Examples:
+        >>> class Scale(keras.Layer):
+        ...     def build(self, input_shape):
+        ...         self.gain = self.add_weight(shape=(), initializer="ones")
+        ...
+        ...     @kgrad.custom_gradient
+        ...     def call(self, inputs):
+        ...         def grad(upstream):
+        ...             return upstream * self.gain, {"gain": ops.sum(upstream * inputs)}
+        ...
+        ...         return inputs * self.gain, grad
+        >>> kgrad.check_gradients(Scale(), np.array([[1.0, 2.0]])).passed
+        True
     """
     if function is None:
         return functools.partial(custom_gradient, linear=linear)
@@ -73,13 +80,13 @@ def custom_gradient(function: Callable[..., Any] | None = None, *, linear: bool 
 
     @native.untraced
     @functools.wraps(function)
-    def decorated(*args: Any, **kwargs: Any) -> Any:
+    def decorated(*args: Any, **kwargs: Any) -> Structure:
         return _call_with_rule(Call(function, signature, args, kwargs), linear)
 
     return decorated
 
 
-def _call_with_rule(call: Call, linear: bool) -> Any:
+def _call_with_rule(call: Call, linear: bool) -> Structure:
     randomness = native.freeze_randomness()
     outputs, rule, weights, state = _forward(call)
     leaves = tree.flatten(outputs)
@@ -138,7 +145,7 @@ def _forward(
 
 def _announce(call: Call, linear: bool, output: Tensor) -> bool:
     """Tell those who are tracing about this rule; return whether it should be attached."""
-    for trace in open_traces():
+    for trace in running.traces:
         trace.has_rules = True
         if not linear:
             trace.nonlinear_rules.append(call.owner)
@@ -150,10 +157,10 @@ def _announce(call: Call, linear: bool, output: Tensor) -> bool:
             "bfloat16.",
             stacklevel=2,
         )
-    return not any(trace.bypass_rules for trace in open_traces())
+    return not any(trace.bypass_rules for trace in running.traces)
 
 
-def _check_signature(call: Call, rule: Any, upstreams: Any, extras: dict[str, Any]) -> None:
+def _check_signature(call: Call, rule: Any, upstreams: Structure, extras: dict[str, Any]) -> None:
     signature = inspect.signature(rule)
     try:
         signature.bind(*upstreams, **extras)
@@ -164,8 +171,8 @@ def _check_signature(call: Call, rule: Any, upstreams: Any, extras: dict[str, An
         ) from None
 
 
-def _run_rule(call: Call, rule: Any, upstreams: Any, extras: dict[str, Any]) -> Any:
-    depths = vars(_thread).setdefault("depths", collections.Counter())
+def _run_rule(call: Call, rule: Any, upstreams: Structure, extras: dict[str, Any]) -> Structure:
+    depths = running.rule_depths
     key = getattr(call.function, "__code__", call.function), id(call.layer)
     if native.traces_rules and depths[key] == _MAX_RECURSION:
         raise NotImplementedError(

@@ -8,7 +8,9 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._models.tensors import describe, dtype_of, is_float, keys_in_order, shapes_agree
+from kgrad._core.structures import describe, keys_in_order
+from kgrad._core.tensors import dtype_of, is_float, shapes_agree
+from kgrad._core.types import Structure
 from kgrad._rules.weights import Weight, resolve
 
 
@@ -23,7 +25,7 @@ class Contract:
     weights: list[Weight]
     weight_values: list[Tensor]
 
-    def gradients(self, returned: Any) -> list[Tensor | None]:
+    def gradients(self, returned: Structure) -> list[Tensor | None]:
         """A gradient for each float argument leaf (`None` if it has none), then each weight."""
         if not self.weights:
             return self._input_gradients(returned)
@@ -38,7 +40,7 @@ class Contract:
             )
         return self._input_gradients(returned[0]) + self._weight_gradients(returned[1])
 
-    def _input_gradients(self, returned: Any) -> list[Tensor | None]:
+    def _input_gradients(self, returned: Structure) -> list[Tensor | None]:
         names = list(self.arguments)
         if len(names) == 1:
             lone = not tree.is_nested(self.arguments[names[0]])
@@ -58,7 +60,9 @@ class Contract:
             for gradient in self._match(name, argument, value)
         ]
 
-    def _match(self, name: str, argument: Any, returned: Any) -> Iterator[Tensor | None]:
+    def _match(
+        self, name: str, argument: Structure, returned: Structure
+    ) -> Iterator[Tensor | None]:
         if returned is None:
             yield from (None for leaf in tree.flatten(argument) if is_float(leaf))
         elif isinstance(argument, dict) and _has_keys(returned, argument):
@@ -76,7 +80,7 @@ class Contract:
         elif is_float(argument):
             yield self._checked(f"input `{name}`", argument, returned)
 
-    def _weight_gradients(self, returned: Any) -> list[Tensor | None]:
+    def _weight_gradients(self, returned: Structure) -> list[Tensor | None]:
         keys = [weight.key for weight in self.weights]
         if isinstance(returned, dict):
             returned = self._in_order(returned)
@@ -109,7 +113,7 @@ class Contract:
             )
         return [found.get(id(weight.variable)) for weight in self.weights]
 
-    def _checked(self, name: str, tensor: Tensor, gradient: Any) -> Tensor:
+    def _checked(self, name: str, tensor: Tensor, gradient: Tensor) -> Tensor:
         if isinstance(gradient, keras.Variable):
             gradient = native.read(gradient)
         if not hasattr(gradient, "shape") and not isinstance(gradient, int | float):
@@ -124,15 +128,15 @@ class Contract:
             )
         return native.require_shape(gradient, tensor, problem)
 
-    def _error(self, problem: str, returned: Any) -> ValueError:
+    def _error(self, problem: str, returned: Structure) -> ValueError:
         return ValueError(
             f"The gradient rule of {self.owner} {problem}. Received: {describe(returned)}"
         )
 
 
-def _has_keys(value: Any, like: dict[Any, Any]) -> bool:
+def _has_keys(value: Structure, like: dict[Any, Any]) -> bool:
     return isinstance(value, dict) and set(value) == set(like)
 
 
-def _has_length(value: Any, length: int) -> bool:
+def _has_length(value: Structure, length: int) -> bool:
     return isinstance(value, list | tuple) and len(value) == length

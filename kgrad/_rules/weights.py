@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kgrad._backend.keras_internals import direct_sublayers, own_weights
-from kgrad._models.tensors import is_float
+from kgrad._core.tensors import is_float
 
 
 class Weight(NamedTuple):

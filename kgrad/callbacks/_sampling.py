@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.data import count_rows
 from kgrad._backend import native
-from kgrad._models.arguments import optional_count
+from kgrad._core.types import Logs, Structure
+from kgrad._engine.data import count_rows
+from kgrad._settings.arguments import optional_count
 
 
 class SamplingCallback(keras.callbacks.Callback):
@@ -22,13 +23,13 @@ class SamplingCallback(keras.callbacks.Callback):
         self._watching = False
         self._batches: list[Any] = []
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._watching:
             return
         model = self.model
         original = model.train_function
 
-        def watch_once(*arguments: Any) -> Any:
+        def watch_once(*arguments: Any) -> Structure:
             # Undone before anything can fail, so no error leaves the model wrapped.
             model.__dict__["train_function"] = original
             batches, arguments = native.watch_batches(model, arguments)
@@ -44,7 +45,7 @@ class SamplingCallback(keras.callbacks.Callback):
     def _is_due(self, epoch: int) -> bool:
         return self.every is not None and (epoch + 1) % self.every == 0
 
-    def _samples(self) -> Any:
+    def _samples(self) -> Structure:
         """Stop watching, and return the rows that were kept, in the structure of a batch."""
         self._watching = False
         if not self._batches:
@@ -53,16 +54,16 @@ class SamplingCallback(keras.callbacks.Callback):
             self._batches = [tree.map_structure(_concatenate, *self._batches)]
         return self._batches[0]
 
-    def _on_first_batch(self, data: Any) -> None:
+    def _on_first_batch(self, data: Structure) -> None:
         """Called before the first weight update, with `(x, y, sample_weight)`."""
 
     def _on_cut(self, reason: str) -> None:
         """Called once, if rows are left out."""
 
-    def _wanted(self, data: tuple[Any, Any, Any]) -> Any:
+    def _wanted(self, data: tuple[Any, Any, Any]) -> Structure:
         return data
 
-    def _keep(self, data: Any) -> None:
+    def _keep(self, data: Structure) -> None:
         if not self._watching:
             return
         data = self._wanted(keras.utils.unpack_x_y_sample_weight(data))
@@ -84,9 +85,9 @@ class SamplingCallback(keras.callbacks.Callback):
             self._on_cut(f"`max_samples` is {self.max_samples}")
 
 
-def _row_shapes(arrays: Any) -> list[Any]:
+def _row_shapes(arrays: Structure) -> list[Any]:
     return [None if leaf is None else leaf.shape[1:] for leaf in tree.flatten(arrays)]
 
 
-def _concatenate(*parts: Any) -> Any:
+def _concatenate(*parts: Any) -> Structure:
     return None if parts[0] is None else np.concatenate(parts)

@@ -10,16 +10,19 @@ import keras
 import numpy as np
 from keras import tree
 
-from kgrad import _plotting
-from kgrad._analysis.data import count_rows, elements, is_stream
 from kgrad._backend.summaries import SummaryWriter
-from kgrad._models.arguments import optional_count, require_count
-from kgrad._models.inputs import as_arrays, as_tensors, check_shapes
+from kgrad._core.state import isolated
+from kgrad._core.types import Data, Logs, Structure
+from kgrad._display import plots
+from kgrad._display.plots import Axes
+from kgrad._engine.data import count_rows, elements, is_stream
+from kgrad._models.inputs import as_arrays, check_shapes
+from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import unwrap, weight_paths
-from kgrad._models.state import isolated
+from kgrad._settings.arguments import optional_count, require_count
+from kgrad._weights.batch_gradient import BatchGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
 from kgrad.callbacks._sampling import SamplingCallback
-from kgrad.callbacks._weight_gradients import WeightGradients
 
 LOG_KEY = "gradient_norm"
 _DEFAULT_BATCH_SIZE = 256
@@ -41,12 +44,20 @@ class GradientMonitor(SamplingCallback):
         history: `{epoch: {weight path: {"norm": ..., "ratio": ..., "zeros": ...}}}`: the norm of
             the gradient, that norm over the weight's, and the share of entries that are zero.
         findings: `{epoch: [sentences]}` on gradients that vanish, are not finite or are missing.
+
+    Examples:
+        >>> model = keras.Sequential([keras.layers.Dense(1, None, False, "ones")])
+        >>> model.compile(keras.optimizers.SGD(0.0), "mse")
+        >>> monitor = kgrad.GradientMonitor()
+        >>> logs = model.fit(np.ones((4, 1)), np.zeros(4), callbacks=[monitor], verbose=0)
+        >>> logs.history["gradient_norm"]
+        [2.0]
     """
 
     def __init__(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Data = None,
+        y: Data = None,
         *,
         every: int = 1,
         log_dir: str | os.PathLike[str] | None = None,
@@ -64,7 +75,7 @@ class GradientMonitor(SamplingCallback):
         self.history: dict[int, dict[str, dict[str, float]]] = {}
         self.findings: dict[int, list[str]] = {}
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         self.history, self.findings = {}, {}
         self._warned: set[str] = set()
         self._writer = None if self.log_dir is None else SummaryWriter(self.log_dir)
@@ -86,17 +97,17 @@ class GradientMonitor(SamplingCallback):
                 break
         self._samples()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._watching = False
         total = self._measure(epoch) if self._is_due(epoch) else math.nan
         if logs is not None:
             logs[LOG_KEY] = total
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs = None) -> None:
         if self._writer is not None:
             self._writer.close()
 
-    def plot(self, *, ax: Any = None) -> Any:
+    def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw the gradient norm by layer and epoch, and return the matplotlib axes."""
         if not self.history:
             raise RuntimeError(
@@ -107,9 +118,9 @@ class GradientMonitor(SamplingCallback):
             epoch: layer_norms({path: row["norm"] for path, row in rows.items()})
             for epoch, rows in self.history.items()
         }
-        return _plotting.norms_by_epoch(by_epoch, ax)
+        return plots.norms_by_epoch(by_epoch, ax)
 
-    def _on_first_batch(self, data: Any) -> None:
+    def _on_first_batch(self, data: Structure) -> None:
         model, rows = self.model, count_rows(data)
         if not rows:
             raise ValueError("`x` is empty; pass at least one row.")
@@ -119,14 +130,14 @@ class GradientMonitor(SamplingCallback):
         first = next(self._split(data))
         if not all(layer.built for layer in (model, unwrap(model))):
             with isolated():  # TensorFlow's `fit` builds in the first step, which is too late.
-                model(as_tensors(model, first[0], cast_integers=False), training=False)
+                model(as_tensors(model, first[0], differentiated=False), training=False)
         if data[1] is None and self._x is not None and model.loss is not None:
             raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
         # A trial, so that data which does not fit the model fails before training.
-        self._gradients = WeightGradients(model)
+        self._gradients = BatchGradient(model)
         self._gradients(model, [first])
 
-    def _split(self, data: Any) -> Iterator[Any]:
+    def _split(self, data: Structure) -> Iterator[Any]:
         size = self.batch_size or self._fit_batch_size
         for start in range(0, count_rows(data), size):
             rows = slice(start, start + size)

@@ -9,16 +9,15 @@ import keras
 import numpy as np
 from keras import tree
 
-from kgrad._analysis.data import Source, is_stream
-from kgrad._analysis.derivatives import gradient
-from kgrad._analysis.query import Query
-from kgrad._analysis.rows import Progress
-from kgrad._models.arguments import optional_count
-from kgrad._models.function import check_keywords
-from kgrad._models.inputs import as_tensors
+from kgrad._core.state import isolated
+from kgrad._core.types import Data, Logs, Structure, TargetLike
+from kgrad._engine.batching import Batching
+from kgrad._engine.data import Source, is_stream
+from kgrad._engine.query import Query
+from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import unwrap
-from kgrad._models.state import isolated
-from kgrad._models.targets import Target
+from kgrad._models.selection import Selection
+from kgrad._queries.derivatives import gradient_over_data
 from kgrad.callbacks._sampling import SamplingCallback
 
 LOG_KEY = "input_gradient_norm"
@@ -38,21 +37,20 @@ class InputGradient(SamplingCallback):
     Attributes:
         history: `{epoch: gradients}`, with epochs counted from 0 as in other callbacks.
 
-    Example:
-
-    >>> model = keras.Sequential([kgrad.Linear(1)])
-    >>> model.compile("sgd", "mse")
-    >>> dydx = kgrad.InputGradient()
-    >>> _ = model.fit(np.ones((8, 3)), np.ones(8), callbacks=[dydx], verbose=0)
-    >>> dydx.gradients.shape
-    (8, 3)
+    Examples:
+        >>> model = keras.Sequential([kgrad.Linear(1)])
+        >>> model.compile("sgd", "mse")
+        >>> dydx = kgrad.InputGradient()
+        >>> _ = model.fit(np.ones((8, 3)), np.ones(8), callbacks=[dydx], verbose=0)
+        >>> dydx.gradients.shape
+        (8, 3)
     """
 
     def __init__(
         self,
-        x: Any = None,
+        x: Data = None,
         *,
-        target: Any = None,
+        target: TargetLike = None,
         output: str | int | None = None,
         wrt: str | None = None,
         logits: bool = False,
@@ -62,26 +60,17 @@ class InputGradient(SamplingCallback):
         verbose: str | int = 0,
     ) -> None:
         super().__init__(every, max_samples)
-        check_keywords(output=output, wrt=wrt, logits=logits)
         # Indices per row need rows that the user can know.
-        Target(target, allow_per_row=x is not None)
-        Progress(verbose, None)
+        self._selection = Selection.of(target, output, wrt, logits, per_row=x is not None)
+        self._batching = Batching.of(batch_size, verbose)
         self._x = x
-        self._keywords: dict[str, Any] = {
-            "target": target,
-            "output": output,
-            "wrt": wrt,
-            "logits": logits,
-            "batch_size": optional_count("batch_size", batch_size),
-            "verbose": verbose,
-        }
         self.history: dict[int, Any] = {}
         self._gradients: Any = None
         self._final_weights: int | None = None
         self._earlier_weights: set[int] = set()
 
     @property
-    def gradients(self) -> Any:
+    def gradients(self) -> Structure:
         """dy/dx at `inputs`, for the weights with which `fit` returned."""
         self._require_finished()
         if self._final_weights is not None:
@@ -100,12 +89,12 @@ class InputGradient(SamplingCallback):
         return self._gradients
 
     @property
-    def inputs(self) -> Any:
+    def inputs(self) -> Structure:
         """The rows that `gradients` belongs to."""
         self._require_finished()
         return self._rows()
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         self.history, self._gradients, self._earlier_weights = {}, None, set()
         self._start_watching(self._x is None)
         if self._x is None:
@@ -116,7 +105,7 @@ class InputGradient(SamplingCallback):
             self._x = Source(model, self._x).read_whole()
         self._on_first_batch(Source(model, self._x).first)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._watching = False
         self._earlier_weights.add(_checksum(self.model))
         if self._is_due(epoch):
@@ -125,19 +114,19 @@ class InputGradient(SamplingCallback):
             # NaN in between keeps `History` and `CSVLogger` in step with the epochs.
             logs[LOG_KEY] = _mean_norm(self.history[epoch]) if self._is_due(epoch) else math.nan
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs = None) -> None:
         self._gradients = self._compute()
         self._final_weights = _checksum(self.model)
 
-    def _wanted(self, data: tuple[Any, Any, Any]) -> Any:
+    def _wanted(self, data: tuple[Any, Any, Any]) -> Structure:
         return data[0]
 
-    def _on_first_batch(self, data: Any) -> None:
+    def _on_first_batch(self, data: Structure) -> None:
         model = unwrap(self.model)
         if not model.built:  # TensorFlow's `fit` builds in the first step, which is too late.
             with isolated():
-                model(as_tensors(model, data, cast_integers=False), training=False)
-        Query(model, data, jit_compile="auto", **self._keywords)
+                model(as_tensors(model, data, differentiated=False), training=False)
+        Query(model, data, self._selection, self._batching)
 
     def _on_cut(self, reason: str) -> None:
         warnings.warn(
@@ -146,11 +135,11 @@ class InputGradient(SamplingCallback):
             stacklevel=2,
         )
 
-    def _rows(self) -> Any:
+    def _rows(self) -> Structure:
         return self._samples() if self._x is None else self._x
 
-    def _compute(self) -> Any:
-        return gradient(self.model, self._rows(), **self._keywords)
+    def _compute(self) -> Structure:
+        return gradient_over_data(self.model, self._rows(), self._selection, self._batching)
 
     def _require_finished(self) -> None:
         if self._gradients is None:
@@ -167,6 +156,6 @@ def _checksum(model: keras.Model) -> int:
     return checksum
 
 
-def _mean_norm(gradients: Any) -> float:
+def _mean_norm(gradients: Structure) -> float:
     leaves = [leaf.reshape(len(leaf), -1) for leaf in tree.flatten(gradients) if leaf is not None]
     return float(np.sqrt(sum(np.square(leaf, dtype="float64").sum(1) for leaf in leaves)).mean())

@@ -6,18 +6,24 @@ from typing import Any, Self
 import keras
 from keras import tree
 
-from kgrad._backend import native
+from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
-from kgrad._models.arguments import require_names
-from kgrad._models.configs import deserialize_settings, serialize_setting
-from kgrad._models.flatness import warn_if_piecewise_linear
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.structures import drop_missing
+from kgrad._core.types import Config, Structure, TargetLike
+from kgrad._graph.flatness import warn_if_piecewise_linear
 from kgrad._models.function import ModelFunction
-from kgrad._models.inputs import as_tensors, float_dtype
+from kgrad._models.inputs import float_dtype
+from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import row_coupling_layers
-from kgrad._models.masks import get_mask, with_mask
-from kgrad._models.tensors import drop_missing
-from kgrad.ops._per_example import NAMES, solve
-from kgrad.ops._problem import Problem
+from kgrad._models.selection import Selection
+from kgrad._operators.formulas import Options
+from kgrad._operators.function_at_point import FunctionAtPoint
+from kgrad._operators.table import OPERATORS, derive
+from kgrad._settings.arguments import require_names
+from kgrad._settings.configs import deserialize_settings
+
+_NAMES = [name for name, operator in OPERATORS.items() if operator.direction is None]
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
@@ -31,13 +37,12 @@ class Derivatives(keras.Layer):
         target, output, wrt, logits: As in `kgrad.gradient`.
         columns: As in `kgrad.laplacian`.
 
-    Example:
-
-    >>> energy = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "softplus")])
-    >>> positions = keras.Input((3,))
-    >>> forces = -kgrad.Derivatives(energy)(positions)["gradient"]
-    >>> keras.Model(positions, forces).output_shape
-    (None, 3)
+    Examples:
+        >>> energy = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "softplus")])
+        >>> positions = keras.Input((3,))
+        >>> forces = -kgrad.Derivatives(energy)(positions)["gradient"]
+        >>> keras.Model(positions, forces).output_shape
+        (None, 3)
     """
 
     def __init__(
@@ -45,70 +50,65 @@ class Derivatives(keras.Layer):
         model: keras.Layer,
         derivatives: Sequence[str] = ("value", "gradient"),
         *,
-        target: Any = None,
+        target: TargetLike = None,
         output: str | int | None = None,
         wrt: str | None = None,
         logits: bool = False,
         columns: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> None:
-        model = ModelFunction(model, target=target, output=output, wrt=wrt, logits=logits).model
+        model = ModelFunction.of(model, Selection.of(target, output, wrt, logits)).model
         # The model's own layers cast; inputs cast here would round the derivatives too.
         super().__init__(**{"dtype": float_dtype(model), "autocast": False, **kwargs})
         self.model = model
-        self.derivatives = require_names("derivatives", derivatives, NAMES)
+        self.derivatives = require_names("derivatives", derivatives, _NAMES)
         self.target, self.wrt, self.logits = target, wrt, logits
         self.output_key = output  # `Layer.output` is taken.
         self.columns = None if columns is None else tuple(int(column) for column in columns)
         self.supports_masking = True
         self._refuse_coupled_rows()
-        if {"hessian", "laplacian"} & set(self.derivatives) and not callable(target):
+        if any(OPERATORS[name].second_order for name in self.derivatives) and not callable(target):
             warn_if_piecewise_linear(model)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Structure) -> None:
         if not self.model.built:
             inputs = tree.map_shape_structure(keras.KerasTensor, input_shape)
             call_without_node(self.model, lambda: self.model(inputs))
 
     @native.untraced
-    def call(self, inputs: Any, training: bool | None = None) -> dict[str, Any]:
+    def call(self, inputs: Structure, training: bool | None = None) -> dict[str, Any]:
         self._refuse_coupled_rows()
-        function = ModelFunction(
-            self.model, target=self.target, output=self.output_key, wrt=self.wrt, logits=self.logits
-        )
-        problem = Problem.of_model(
-            function, as_tensors(self.model, inputs), training=bool(training)
-        )
-        results = solve(problem, {"value", *self.derivatives}, self.columns)
-        results |= {
-            name: tree.map_structure(_finish_first, result)
-            for name, result in results.items()
-            if name != "value"
-        }
-        for name, like in (("gradient", problem.x), ("laplacian", results["value"])):
-            for leaf, model in zip(tree.flatten(results.get(name)), tree.flatten(like)):
-                if leaf is not None:
+        function = ModelFunction.of(self.model, self._selection())
+        x = as_tensors(self.model, inputs)
+        subject = FunctionAtPoint.of_model(function, x, training=bool(training))
+        results = derive(subject, {"value", *self.derivatives}, Options(columns=self.columns))
+        likes = {"point": subject.x, "output": results["value"]}
+        for name in [name for name in results if name != "value"]:
+            results[name] = tree.map_structure(_finish_first, results[name])
+            like = likes.get(OPERATORS[name].shaped_like or "")
+            for leaf, model in zip(tree.flatten(results[name]), tree.flatten(like)):
+                if leaf is not None and model is not None:
                     with_mask(leaf, get_mask(model))
         return drop_missing({name: results[name] for name in self.derivatives})
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: Structure, previous_mask: Tensor) -> None:
         return None  # `call` sets them: each result has the mask of what it is shaped like.
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "model": serialize_shared(self.model),
             "derivatives": list(self.derivatives),
-            "target": serialize_setting(self.target),
-            "output": self.output_key,
-            "wrt": self.wrt,
-            "logits": self.logits,
+            **self._selection().get_config(),
             "columns": None if self.columns is None else list(self.columns),
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "model", "target"))
+
+    def _selection(self) -> Selection:
+        return Selection.of(self.target, self.output_key, self.wrt, self.logits)
 
     def _refuse_coupled_rows(self) -> None:
         if coupling := row_coupling_layers(self.model):
@@ -119,5 +119,5 @@ class Derivatives(keras.Layer):
             )
 
 
-def _finish_first(leaf: Any) -> Any:
+def _finish_first(leaf: Tensor) -> Structure:
     return None if leaf is None else native.finish_first(leaf)

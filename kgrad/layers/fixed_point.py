@@ -10,14 +10,16 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
-from kgrad._models.arguments import require_count, require_number
-from kgrad._models.configs import deserialize_settings
-from kgrad._models.masks import with_mask
-from kgrad._models.state import isolated
-from kgrad._models.tensors import as_matrix, at_least_float32, describe, shapes_agree, split_axis
+from kgrad._core.linearization import Linearization
+from kgrad._core.masks import with_mask
+from kgrad._core.state import isolated
+from kgrad._core.structures import describe
+from kgrad._core.tensors import as_matrix, at_least_float32, shapes_agree, split_axis
+from kgrad._core.types import Config, Shape, Structure
 from kgrad._rules.decorator import custom_gradient
+from kgrad._settings.arguments import require_count, require_number
+from kgrad._settings.configs import deserialize_settings
 from kgrad.layers import _anderson
-from kgrad.ops._linearization import Linearization
 
 Step = Callable[[Tensor, Any], Tensor]
 _HALF_TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2}
@@ -41,12 +43,11 @@ class FixedPoint(keras.Layer):
     Attributes:
         residual: A weight that holds the worst row's residual in the last training batch.
 
-    Example:
-
-    >>> halve = keras.layers.Lambda(lambda pair: 0.5 * pair[0] + pair[1])
-    >>> layer = kgrad.FixedPoint(halve, max_steps=20, tolerance=1e-6)
-    >>> round(ops.convert_to_numpy(kgrad.ops.gradient(layer, [[3.0]])).item(), 4)
-    2.0
+    Examples:
+        >>> halve = keras.layers.Lambda(lambda pair: 0.5 * pair[0] + pair[1])
+        >>> layer = kgrad.FixedPoint(halve, max_steps=20, tolerance=1e-6)
+        >>> round(ops.convert_to_numpy(kgrad.ops.gradient(layer, [[3.0]])).item(), 4)
+        2.0
     """
 
     _kgrad_repeats_sublayers = True
@@ -77,7 +78,7 @@ class FixedPoint(keras.Layer):
             self.state_shape = tuple(require_count("state_shape", size) for size in sizes)
         self.supports_masking = True
 
-    def build(self, input_shape: tuple[Any, ...]) -> None:
+    def build(self, input_shape: Shape) -> None:
         shape = self.compute_output_shape(input_shape)
         z, x = (keras.KerasTensor(each, self.compute_dtype) for each in (shape, input_shape))
         result = call_without_node(self.layer, lambda: self._apply(z, x, training=False))
@@ -102,7 +103,7 @@ class FixedPoint(keras.Layer):
 
         randomness = native.freeze_randomness()
 
-        def step(z: Tensor, parameters: Any) -> Tensor:
+        def step(z: Tensor, parameters: Structure) -> Tensor:
             x, values = parameters
             # Seeds stand still too, so that every step sees the same dropout mask.
             with isolated(zip(variables, values), randomness):
@@ -131,12 +132,12 @@ class FixedPoint(keras.Layer):
         )
         return previous_mask if fits else None
 
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (
             tuple(input_shape) if self.state_shape is None else (input_shape[0], *self.state_shape)
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "layer": serialize_shared(self.layer),
@@ -147,10 +148,10 @@ class FixedPoint(keras.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "layer"))
 
-    def _apply(self, z: Any, x: Any, training: bool) -> Any:
+    def _apply(self, z: Tensor, x: Structure, training: bool) -> Structure:
         parameters = inspect.signature(self.layer.call).parameters.values()
         required = [
             p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
@@ -185,22 +186,22 @@ class _Solver:
 
 
 @custom_gradient
-def _implicit(start: Tensor, parameters: Any, step: Step, solver: _Solver) -> tuple[Any, Any]:
+def _implicit(start: Tensor, parameters: Structure, step: Step, solver: _Solver) -> tuple[Any, Any]:
     """The `z` with `z = step(z, parameters)`, and each row's residual."""
     frozen = tree.map_structure(ops.stop_gradient, parameters)
     solution = solver(lambda z: step(z, frozen), ops.stop_gradient(start))
 
-    def grad(upstream: Tensor, _: Tensor, outputs: Any) -> tuple[None, Any]:
+    def grad(upstream: Tensor, _: Tensor, outputs: Structure) -> tuple[None, Any]:
         # The adjoint v = upstream + v dstep/dz is a fixed point too. Solving it with this very
         # function is what makes the higher derivatives right.
-        def adjoint_step(v: Tensor, given: Any) -> Tensor:
+        def adjoint_step(v: Tensor, given: Structure) -> Tensor:
             upstream, z, parameters = given
-            first = Linearization(lambda state: (step(state, parameters), None), z)
-            return upstream + first.pull([v])[0]
+            linearized = Linearization(lambda state: (step(state, parameters), None), z)
+            return upstream + linearized.pull([v])[0]
 
         z, backward = outputs[0], dataclasses.replace(solver, direction="backward")
         v, _ = _implicit(ops.zeros_like(z), (upstream, z, parameters), adjoint_step, backward)
-        first = Linearization(lambda given: (step(z, given), None), parameters)
-        return None, first.like_x(first.pull([v]))
+        linearized = Linearization(lambda given: (step(z, given), None), parameters)
+        return None, linearized.like_x(linearized.pull([v]))
 
     return solution, grad

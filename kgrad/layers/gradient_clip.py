@@ -1,16 +1,16 @@
 """The identity, with its gradient clipped."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from kgrad._backend import Tensor
-from kgrad._models.arguments import require_number
-from kgrad._models.factor import FactorLayer
-from kgrad._models.tensors import at_least_float32
+from kgrad._core.tensors import at_least_float32
+from kgrad._core.types import Config, Rule, Structure
 from kgrad._rules.decorator import custom_gradient
+from kgrad._settings.arguments import require_number
+from kgrad._settings.factor import FactorLayer
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
@@ -25,11 +25,10 @@ class GradientClip(FactorLayer):
         norm: Shrink each example's gradient to at most this Euclidean norm.
         factor: Multiplies the limit. A callback can set it during training, with no retrace.
 
-    Example:
-
-    >>> clip = kgrad.GradientClip(value=0.5)
-    >>> ops.convert_to_numpy(kgrad.ops.gradient(clip, [[1.0, 1.0]], [[3.0, -0.25]])).tolist()
-    [[0.5, -0.25]]
+    Examples:
+        >>> clip = kgrad.GradientClip(value=0.5)
+        >>> ops.convert_to_numpy(kgrad.ops.gradient(clip, [[1.0, 1.0]], [[3.0, -0.25]])).tolist()
+        [[0.5, -0.25]]
     """
 
     _minimum_factor = 0.0
@@ -53,7 +52,7 @@ class GradientClip(FactorLayer):
         self.supports_masking = True
 
     @custom_gradient(linear=False)
-    def call(self, inputs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+    def call(self, inputs: Tensor) -> tuple[Tensor, Rule]:
         def grad(upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             upstream = at_least_float32(upstream)
             limit = ops.cast(self.factor, upstream.dtype) * (self.value or self.norm)
@@ -63,10 +62,10 @@ class GradientClip(FactorLayer):
 
         return inputs, grad
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "value": self.value, "norm": self.norm}
 
 

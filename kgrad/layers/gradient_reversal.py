@@ -11,12 +11,12 @@ from kgrad.layers.gradient_scale import GradientScale
 class GradientReversal(GradientScale):
     """Passes its inputs on, and multiplies their gradient by `-factor`.
 
-    A callback can set `layer.factor = value` during training, with no retrace.
+    Args:
+        factor: A callback can set `layer.factor = value` during training, with no retrace.
 
-    Example:
-
-    >>> ops.convert_to_numpy(kgrad.ops.gradient(kgrad.GradientReversal(), [[3.0]])).item()
-    -1.0
+    Examples:
+        >>> ops.convert_to_numpy(kgrad.ops.gradient(kgrad.GradientReversal(), [[3.0]])).item()
+        -1.0
     """
 
     _sign = -1

@@ -1,7 +1,6 @@
 """Learned step size quantization (Esser and others, 2020)."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,9 +8,10 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor
-from kgrad._models.arguments import require_count
-from kgrad._models.tensors import at_least_float32
+from kgrad._core.tensors import at_least_float32
+from kgrad._core.types import Config, Rule, Shape, Structure
 from kgrad._rules.decorator import custom_gradient
+from kgrad._settings.arguments import require_count
 
 _SMALLEST_STEP = 1e-12
 
@@ -31,11 +31,10 @@ class LearnedStepQuantizer(keras.Layer):
         signed: Whether they run from `-2**(bits - 1)`, or from 0 as suits a ReLU's output.
         axis: The axis with one step per channel; `None` for one step in all.
 
-    Example:
-
-    >>> quantizer = kgrad.LearnedStepQuantizer(2, signed=False)
-    >>> ops.convert_to_numpy(quantizer(np.array([[0.4, 0.6, 5.0]]))).tolist()
-    [[0.0, 1.0, 3.0]]
+    Examples:
+        >>> quantizer = kgrad.LearnedStepQuantizer(2, signed=False)
+        >>> ops.convert_to_numpy(quantizer(np.array([[0.4, 0.6, 5.0]]))).tolist()
+        [[0.0, 1.0, 3.0]]
     """
 
     def __init__(
@@ -53,12 +52,12 @@ class LearnedStepQuantizer(keras.Layer):
         self._highest = self._lowest + 2**self.bits - 1
         self.supports_masking = True
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Structure, *args: Any, **kwargs: Any) -> Structure:
         if isinstance(inputs, keras.Variable):
             inputs, kwargs = ops.convert_to_tensor(inputs) * 1, {"batched": False, **kwargs}
         return super().__call__(inputs, *args, **kwargs)
 
-    def build(self, input_shape: tuple[Any, ...]) -> None:
+    def build(self, input_shape: Shape) -> None:
         shape: tuple[int, ...] = ()
         if self.axis is not None:
             if not -len(input_shape) <= self.axis < len(input_shape) or not input_shape[self.axis]:
@@ -80,7 +79,7 @@ class LearnedStepQuantizer(keras.Layer):
         return ops.maximum(ops.abs(total), _SMALLEST_STEP)
 
     @step.setter
-    def step(self, value: Any) -> None:
+    def step(self, value: Structure) -> None:
         steps = np.asarray(value, self.variable_dtype)
         shape = tuple(self.initial_step.shape) if self.built else None
         if (
@@ -115,10 +114,10 @@ class LearnedStepQuantizer(keras.Layer):
         quantized = _quantize(values, step, step_scale, self._lowest, self._highest, shared)
         return ops.cast(quantized, self.compute_dtype)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "bits": self.bits, "signed": self.signed, "axis": self.axis}
 
     def _initialize_once(self, values: Tensor, axes: tuple[int, ...], mask: Tensor | None) -> None:
@@ -146,7 +145,7 @@ def _quantize(
     lowest: int,
     highest: int,
     axes: tuple[int, ...],
-) -> tuple[Tensor, Callable[..., Any]]:
+) -> tuple[Tensor, Rule]:
     scaled = values / step
     levels = ops.round(ops.clip(scaled, lowest, highest))
 

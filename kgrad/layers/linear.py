@@ -1,14 +1,14 @@
 """`Dense` with its backward pass written out: the layer to copy when writing your own."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
 from kgrad._backend import Tensor
-from kgrad._models.arguments import require_count
+from kgrad._core.types import Config, Rule, Shape
 from kgrad._rules.decorator import custom_gradient
+from kgrad._settings.arguments import require_count
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
@@ -18,10 +18,17 @@ class Linear(keras.Layer):
     It takes the arguments of `keras.layers.Dense`, has the same weights, and trains to the same
     values.
 
-    Example:
+    Args:
+        units: The size of the output's last axis.
+        activation: Applied to the result; none by default.
+        use_bias: Whether there is a bias.
+        kernel_initializer, bias_initializer: The weights' first values.
+        kernel_regularizer, bias_regularizer, activity_regularizer: Added to the loss.
+        kernel_constraint, bias_constraint: Applied after each update.
 
-    >>> kgrad.Linear(3)(np.ones((2, 5, 4))).shape == (2, 5, 3)
-    True
+    Examples:
+        >>> kgrad.Linear(3)(np.ones((2, 5, 4))).shape == (2, 5, 3)
+        True
     """
 
     # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass or a copy.
@@ -54,7 +61,7 @@ class Linear(keras.Layer):
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
-    def build(self, input_shape: tuple[Any, ...]) -> None:
+    def build(self, input_shape: Shape) -> None:
         self.kernel = self.add_weight(
             name="kernel",
             shape=(input_shape[-1], self.units),
@@ -79,7 +86,7 @@ class Linear(keras.Layer):
         return self.activation(self.affine(inputs))
 
     @custom_gradient
-    def affine(self, inputs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+    def affine(self, inputs: Tensor) -> tuple[Tensor, Rule]:
         outputs = ops.matmul(inputs, self.kernel)
         if self.use_bias:
             outputs = ops.add(outputs, self.bias)
@@ -98,10 +105,10 @@ class Linear(keras.Layer):
 
         return outputs, grad
 
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.units)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "units": self.units,

@@ -7,9 +7,10 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor
-from kgrad._models.configs import deserialize_settings, serialize_setting
-from kgrad._models.tensors import shapes_agree
+from kgrad._core.tensors import shapes_agree
+from kgrad._core.types import Config, Rule, Structure
 from kgrad._rules.decorator import custom_gradient
+from kgrad._settings.configs import deserialize_settings, serialize_setting
 
 Function = Callable[[Tensor], Tensor]
 
@@ -39,11 +40,10 @@ class StraightThrough(keras.Layer):
         surrogate: `None` for the identity, "hard_tanh", "sigmoid", "fast_sigmoid"
             (`x / (1 + |x|)`), or a function. It is the smooth stand-in, not its derivative.
 
-    Example:
-
-    >>> y, dx = kgrad.ops.value_and_gradient(kgrad.StraightThrough("round"), [[1.7]])
-    >>> ops.convert_to_numpy(y).item(), ops.convert_to_numpy(dx).item()
-    (2.0, 1.0)
+    Examples:
+        >>> y, dx = kgrad.ops.value_and_gradient(kgrad.StraightThrough("round"), [[1.7]])
+        >>> ops.convert_to_numpy(y).item(), ops.convert_to_numpy(dx).item()
+        (2.0, 1.0)
     """
 
     def __init__(
@@ -66,10 +66,10 @@ class StraightThrough(keras.Layer):
                 )
         return _substitute(ops.cast(hard, inputs.dtype), ops.cast(soft, inputs.dtype))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "function": serialize_setting(self.function),
@@ -77,7 +77,7 @@ class StraightThrough(keras.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "function", "surrogate"))
 
     def _resolved(self) -> tuple[Function, Function]:
@@ -88,11 +88,11 @@ class StraightThrough(keras.Layer):
 
 
 @custom_gradient
-def _substitute(hard: Tensor, soft: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+def _substitute(hard: Tensor, soft: Tensor) -> tuple[Tensor, Rule]:
     return hard, lambda upstream: (None, upstream)
 
 
-def _get(name: str, value: Any, known: dict[str, Function]) -> Function:
+def _get(name: str, value: Structure, known: dict[str, Function]) -> Function:
     if callable(value):
         return value
     if not isinstance(value, str) or value not in known:

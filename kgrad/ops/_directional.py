@@ -1,81 +1,122 @@
 """Derivatives along one direction. They take any shape, scalars too."""
 
-from collections.abc import Callable
-from typing import Any
-
 from kgrad._backend import native
-from kgrad.ops._linearization import Linearization
-from kgrad.ops._problem import Problem, conform, default_upstreams
+from kgrad._core.types import Structure, TensorFunction
+from kgrad._operators.formulas import Options
+from kgrad._operators.function_at_point import FunctionAtPoint, conform
+from kgrad._operators.table import derive
 
 
 @native.untraced
-def gradient(f: Callable[[Any], Any], x: Any, upstream: Any = None) -> Any:
-    """The gradient of `sum(upstream * f(x))`, in the structure of `x`.
+def gradient(f: TensorFunction, x: Structure, upstream: Structure = None) -> Structure:
+    """The gradient of `sum(upstream * f(x))`.
 
     Args:
         f: A function of one argument, or a model.
         x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
         upstream: Like `f(x)`; ones by default. torch calls it `grad_outputs`.
 
-    Example:
+    Returns:
+        Tensors in the structure of `x`.
 
-    >>> ops.convert_to_numpy(kgrad.ops.gradient(lambda x: x * x, 3.0)).item()
-    6.0
+    Raises:
+        ValueError: If `f(x)` does not depend differentiably on `x`.
+
+    Examples:
+        >>> ops.convert_to_numpy(kgrad.ops.gradient(lambda x: x * x, 3.0)).item()
+        6.0
     """
-    return solve_gradient(Problem.of_function(f, x), upstream)[1]
+    return derive(FunctionAtPoint.of_function(f, x), ["gradient"], Options(upstream))["gradient"]
 
 
 @native.untraced
-def value_and_gradient(f: Callable[[Any], Any], x: Any, upstream: Any = None) -> tuple[Any, Any]:
-    """`f(x)` and its `gradient`, from one forward pass."""
-    return solve_gradient(Problem.of_function(f, x), upstream)
+def value_and_gradient(
+    f: TensorFunction, x: Structure, upstream: Structure = None
+) -> tuple[Structure, Structure]:
+    """`f(x)` and its `gradient`, from one forward pass.
+
+    Args:
+        f: A function of one argument, or a model.
+        x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
+        upstream: Like `f(x)`; ones by default.
+
+    Returns:
+        The pair `(y, gradient)`.
+
+    Examples:
+        >>> pair = kgrad.ops.value_and_gradient(lambda x: x * x, 3.0)
+        >>> [ops.convert_to_numpy(each).item() for each in pair]
+        [9.0, 6.0]
+    """
+    results = derive(FunctionAtPoint.of_function(f, x), ["value", "gradient"], Options(upstream))
+    return results["value"], results["gradient"]
 
 
 @native.untraced
-def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """`(y, pullback)`, where `pullback(upstream)` is the `gradient` for that upstream."""
-    problem = Problem.of_function(f, x)
-    first = problem.linearize()
+def vjp(f: TensorFunction, x: Structure) -> tuple[Structure, TensorFunction]:
+    """`f(x)`, and a function that pulls upstreams back through that one pass.
+
+    Args:
+        f: A function of one argument, or a model.
+        x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
+
+    Returns:
+        The pair `(y, pullback)`, where `pullback(upstream)` is the `gradient` for that upstream.
+
+    Examples:
+        >>> y, pullback = kgrad.ops.vjp(lambda x: x * x, 3.0)
+        >>> ops.convert_to_numpy(pullback(0.5)).item()
+        3.0
+    """
+    subject = FunctionAtPoint.of_function(f, x)
+    linearized = subject.linearize()
 
     @native.untraced
-    def pullback(upstream: Any) -> Any:
-        return problem.like_x(first, first.pull(conform("upstream", upstream, first.y, "`f(x)`")))
+    def pullback(upstream: Structure) -> Structure:
+        upstreams = conform("upstream", upstream, linearized.y, "`f(x)`")
+        return subject.like_x(linearized, linearized.pull(upstreams))
 
-    return first.y, pullback
-
-
-@native.untraced
-def jvp(f: Callable[[Any], Any], x: Any, tangent: Any) -> tuple[Any, Any]:
-    """`(y, dy)`: `f(x)`, and its rate of change as `x` moves along `tangent`."""
-    return solve_jvp(Problem.of_function(f, x), tangent)
+    return linearized.y, pullback
 
 
 @native.untraced
-def hvp(f: Callable[[Any], Any], x: Any, vector: Any) -> Any:
-    """The Hessian of the summed outputs times `vector`, in the structure of `x`."""
-    return solve_hvp(Problem.of_function(f, x), vector)
+def jvp(f: TensorFunction, x: Structure, tangent: Structure) -> tuple[Structure, Structure]:
+    """`f(x)`, and its rate of change as `x` moves along `tangent`.
+
+    Args:
+        f: A function of one argument, or a model.
+        x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
+        tangent: Like `x`, or a scalar.
+
+    Returns:
+        The pair `(y, dy)`, both in the structure of `f(x)`.
+
+    Raises:
+        ValueError: If a rule on the way is declared `linear=False`.
+
+    Examples:
+        >>> y, dy = kgrad.ops.jvp(lambda x: x * x, [1.0, 3.0], [1.0, -1.0])
+        >>> ops.convert_to_numpy(dy).tolist()
+        [2.0, -6.0]
+    """
+    results = derive(FunctionAtPoint.of_function(f, x), ["value", "jvp"], Options(tangent))
+    return results["value"], results["jvp"]
 
 
-def solve_gradient(problem: Problem, upstream: Any = None) -> tuple[Any, Any]:
-    first = problem.linearize()
-    if upstream is None:
-        upstreams = default_upstreams(first)
-    else:
-        upstreams = conform("upstream", upstream, first.y, "the output")
-    return first.y, problem.like_x(first, first.pull(upstreams))
+@native.untraced
+def hvp(f: TensorFunction, x: Structure, vector: Structure) -> Structure:
+    """The Hessian of the summed outputs times `vector`, without forming the Hessian.
 
+    Args:
+        f: A function of one argument, or a model.
+        x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
+        vector: Like `x`, or a scalar.
 
-def solve_jvp(problem: Problem, tangent: Any) -> tuple[Any, Any]:
-    first = problem.linearize()
-    return first.y, first.like_y(first.push(conform("tangent", tangent, problem.x, "the input")))
+    Returns:
+        Tensors in the structure of `x`.
 
-
-def solve_hvp(problem: Problem, vector: Any) -> Any:
-    firsts = []
-
-    def gradients(x: Any) -> tuple[Any, None]:
-        firsts.append(problem.linearize(x))
-        return firsts[0].pull(default_upstreams(firsts[0])), None
-
-    second = Linearization(gradients, problem.x, half=problem.half)
-    return problem.like_x(firsts[0], second.pull(conform("vector", vector, problem.x, "the input")))
+    Examples:
+        >>> ops.convert_to_numpy(kgrad.ops.hvp(lambda x: x * x * x, [1.0, 2.0], 1.0)).tolist()
+        [6.0, 12.0]
+    """
+    return derive(FunctionAtPoint.of_function(f, x), ["hvp"], Options(vector))["hvp"]

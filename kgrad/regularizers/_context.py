@@ -7,12 +7,14 @@ from typing import Any
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
+from kgrad._core.linearization import Linearization
+from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
+from kgrad._core.tensors import as_matrix, example_size, split_axis
+from kgrad._core.types import Structure
 from kgrad._models.function import ModelFunction
-from kgrad._models.tensors import as_matrix, describe, leaf_names, replace_leaves, split_axis
-from kgrad.ops._linearization import Linearization, float_positions, floats_of
-from kgrad.ops._per_example import CHUNK, example_size
-from kgrad.ops._problem import conform
-from kgrad.regularizers._data_loss import DataLoss
+from kgrad._models.loss import DataLoss
+from kgrad._operators.function_at_point import conform
+from kgrad._operators.matrices import CHUNK
 from kgrad.regularizers._shared_pass import SharedPass
 
 
@@ -32,28 +34,29 @@ class Context:
         floats = float_positions(shared.point)
         #: Which raw gradients are this penalty's.
         self._mine = [index for index, at in enumerate(floats) if position in (None, at)]
-        self._key = (function.target.value, function.output, function.logits, position)
+        chosen = function.selection
+        self._key: Any = (chosen.target.setting, chosen.output, chosen.logits, position)
 
     @property
     def outputs(self) -> Tensor:
         """The output that `output` and `logits` name, narrowed by `target` if there is one."""
         return self._selection[0]
 
-    def gradient(self) -> Any:
+    def gradient(self) -> Structure:
         """The gradient of the target, with the default that `kgrad.gradient` has."""
         return self._like_inputs(self._shared.finish(self._raw_gradient()))
 
-    def pullback(self, upstream: Any) -> Any:
+    def pullback(self, upstream: Structure) -> Structure:
         """The gradient of `sum(upstream * outputs)`."""
         (upstream,) = conform("upstream", upstream, self.outputs, "`outputs`")
         return self._like_inputs(self._shared.finish(self._raw_pull(upstream)))
 
-    def jacobian(self) -> Any:
+    def jacobian(self) -> Structure:
         """The Jacobian of `outputs` for each example, `(batch, *out, *in)`."""
         matrix = ops.transpose(self._shared.finish(self._raw_jacobian()), (1, 0, 2))
         return self._like_inputs(split_axis(matrix, 1, [self.outputs])[0])
 
-    def loss_gradient(self) -> Any:
+    def loss_gradient(self) -> Structure:
         """The gradient of each example's own data loss."""
         return self._like_inputs(self._shared.finish(self._raw_loss_gradient()))
 
@@ -62,7 +65,7 @@ class Context:
         """`outputs`, and how an upstream for them reaches the model's output."""
         target = self._function.target
         y, head = self._function.pick(self._shared.run)
-        if target.is_named(None):
+        if target.kind == "default":
             return y, lambda upstream: [(y, upstream)]
         narrow = Linearization(lambda value: (target.select(value, head), None), y)
         return narrow.y, lambda upstream: [(y, narrow.plain_pull([upstream])[0])]
@@ -84,7 +87,7 @@ class Context:
     def _raw_gradient(self) -> Tensor:
         def make() -> Tensor:
             target, chosen = self._function.target, None
-            if target.is_named(None):
+            if target.kind == "default":
                 chosen = target.choose(*self._function.pick(self._shared.run))
             return self._raw_pull(ops.ones_like(self.outputs) if chosen is None else chosen)
 
@@ -111,7 +114,7 @@ class Context:
             lambda: self._raw(self._loss.upstreams(self._function, self._shared.run)),
         )
 
-    def _like_inputs(self, matrix: Tensor) -> Any:
+    def _like_inputs(self, matrix: Tensor) -> Structure:
         pieces = split_axis(matrix, len(matrix.shape) - 1, floats_of(self.inputs))
         reached = self._shared.once((self._key, "reached"), list)
         kept = [piece if reached[index] else None for index, piece in zip(self._mine, pieces)]
@@ -144,7 +147,7 @@ def jacobian_squares(context: Context, *, centered: bool, probes: Tensor | None)
     return shared.squares(raw) / count
 
 
-def require_one_per_example(values: Any, context: Context, owner: str) -> None:
+def require_one_per_example(values: Structure, context: Context, owner: str) -> None:
     rows = floats_of(context.inputs)[0].shape[0]
     shape = tuple(getattr(values, "shape", ()))
     if len(shape) != 1 or len({shape[0], rows} - {None}) > 1:

@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._models.arguments import optional_count
-from kgrad._models.tensors import as_matrix
+from kgrad._core.tensors import as_matrix
+from kgrad._core.types import Config
+from kgrad._settings.arguments import optional_count
 from kgrad.regularizers._context import Context, jacobian_squares
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
@@ -26,7 +27,7 @@ class ProbedRegularizer(GradientRegularizer):
         if self.num_probes is not None:
             self.seed_generator = keras.random.SeedGenerator(seed)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "num_probes": self.num_probes, "seed": self.seed}
 
     def _squares(self, context: Context, *, centered: bool) -> Tensor:

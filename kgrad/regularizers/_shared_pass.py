@@ -7,12 +7,14 @@ from typing import Any
 from keras import ops, tree
 
 from kgrad._backend import Tensor
-from kgrad._models.function import ModelFunction, Pass
+from kgrad._core.linearization import Linearization
+from kgrad._core.structures import float_positions, floats_of
+from kgrad._core.tensors import as_matrix, flat_matmul, is_float
+from kgrad._core.types import Structure
+from kgrad._models.function import ForwardPass, ModelFunction
 from kgrad._models.heads import Head
-from kgrad._models.tensors import as_matrix, flat_matmul, is_float
+from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._rules.decorator import custom_gradient
-from kgrad.ops._linearization import Linearization, float_positions, floats_of
-from kgrad.ops._structured import LeadingAffine
 
 _TYPICAL_BATCH = 128
 
@@ -24,11 +26,11 @@ class SharedPass:
     model begins with a narrowing dense layer they stop short of it.
     """
 
-    def __init__(self, function: ModelFunction, x: Any, training: bool) -> None:
+    def __init__(self, function: ModelFunction, x: Structure, training: bool) -> None:
         self.x = x
         self._memo: dict[Hashable, Any] = {}
         self._kernel = None
-        run: Callable[[Any], Pass]
+        run: Callable[[Any], ForwardPass]
         if function.inner_layer(x):
             self.point, run = function.open(x, training)
         else:
@@ -41,39 +43,39 @@ class SharedPass:
         if split and kernel is not None and kernel.shape[1] < kernel.shape[0]:
             self._kernel, start = kernel, split.affine(x)
 
-            def run(z: Any) -> Pass:
+            def run(z: Tensor) -> ForwardPass:
                 return function.watch(lambda: split.rest(z, training))
 
         heads: list[Head] = []
 
-        def forward(value: Any) -> tuple[Any, None]:
+        def forward(value: Structure) -> tuple[Any, None]:
             result = run(value)
             heads.extend(head._replace(logits=None) for head in result.heads)
             return (result.outputs, [head.logits for head in result.heads]), None
 
-        self._first = Linearization(forward, start)
-        self.trace = self._first.trace
-        outputs, logits = self._first.y
-        self.run = Pass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])
+        self._linearized = Linearization(forward, start)
+        self.trace = self._linearized.trace
+        outputs, logits = self._linearized.y
+        self.run = ForwardPass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])
 
     @property
     def connected(self) -> dict[int, bool]:
         """By position among the leaves of `point`, whether the last pull reached that leaf."""
-        return dict(zip(float_positions(self.point), self._first.connected))
+        return dict(zip(float_positions(self.point), self._linearized.connected))
 
-    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Structure:
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
 
     def pull(self, pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """Pull back `(tensor of run, upstream)` pairs to raw gradients."""
-        upstreams: list[Tensor | None] = [None] * len(self._first.outputs)
-        leaves = [leaf for leaf in tree.flatten(self._first.y) if is_float(leaf)]
+        upstreams: list[Tensor | None] = [None] * len(self._linearized.outputs)
+        leaves = [leaf for leaf in tree.flatten(self._linearized.y) if is_float(leaf)]
         for tensor, upstream in pairs:
             at = next(position for position, leaf in enumerate(leaves) if leaf is tensor)
             upstreams[at] = upstream if upstreams[at] is None else upstreams[at] + upstream
-        return [as_matrix([gradient]) for gradient in self._first.plain_pull(upstreams)]
+        return [as_matrix([gradient]) for gradient in self._linearized.plain_pull(upstreams)]
 
     def finish(self, raw: Tensor) -> Tensor:
         """Take raw gradients, with any leading axes, the rest of the way."""
@@ -100,7 +102,7 @@ def _quadratic_form(rows: Tensor, gram: Tensor | None, centered: bool) -> tuple[
     rows = rows - ops.mean(rows, axis=0, keepdims=True) if centered else rows
     product = rows if gram is None else flat_matmul(rows, gram)
 
-    def grad(upstream: Tensor) -> Any:
+    def grad(upstream: Tensor) -> Structure:
         # G is symmetric, and centering what is already centred changes nothing.
         of_rows = product * (2 * upstream[:, None])
         if gram is None:

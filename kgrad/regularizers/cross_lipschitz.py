@@ -3,7 +3,7 @@
 import keras
 
 from kgrad._backend import Tensor
-from kgrad.ops._per_example import example_size
+from kgrad._core.tensors import example_size
 from kgrad.regularizers._context import Context
 from kgrad.regularizers._probed import ProbedRegularizer
 
@@ -20,6 +20,12 @@ class CrossLipschitz(ProbedRegularizer):
         num_probes: Use an unbiased estimate from this many pullbacks, whatever K is.
         seed: Seeds the probes.
         **kwargs: As for `GradientRegularizer`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> value = kgrad.CrossLipschitz(1.0)(model, np.ones((4, 2)))
+        >>> ops.convert_to_numpy(value).item()
+        9.0
     """
 
     def per_example(self, context: Context) -> Tensor:

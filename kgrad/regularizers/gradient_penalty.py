@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor
-from kgrad._models.arguments import require_number
+from kgrad._core.types import Config
+from kgrad._settings.arguments import require_number
 from kgrad.regularizers._context import Context, gradient_squares
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
@@ -20,6 +21,12 @@ class GradientPenalty(GradientRegularizer):
         target_norm: The norm to aim for. Zero gives R1, without its usual half.
         one_sided: Whether only norms above `target_norm` count.
         **kwargs: As for `GradientRegularizer`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> value = kgrad.GradientPenalty(1.0, target=0)(model, np.ones((4, 2)))
+        >>> ops.convert_to_numpy(value).item()
+        4.0
     """
 
     def __init__(
@@ -37,7 +44,7 @@ class GradientPenalty(GradientRegularizer):
         excess = ops.sqrt(ops.maximum(squares, 1e-24)) - self.target_norm
         return ops.square(ops.relu(excess) if self.one_sided else excess)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "target_norm": self.target_norm,

@@ -7,22 +7,19 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._models.configs import deserialize_settings, serialize_setting
-from kgrad._models.factor import FactorLayer
-from kgrad._models.function import ModelFunction, check_keywords
-from kgrad._models.inputs import as_arrays, as_tensors, input_names
+from kgrad._core.state import on_the_side
+from kgrad._core.structures import describe, is_list_of_numbers
+from kgrad._core.tensors import as_matrix, at_least_float32, dtype_of
+from kgrad._core.types import Config, LossLike, Structure, TargetLike
+from kgrad._models.function import ModelFunction
+from kgrad._models.inputs import as_arrays
+from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import require_built
-from kgrad._models.state import on_the_side
-from kgrad._models.targets import Target
-from kgrad._models.tensors import (
-    as_matrix,
-    at_least_float32,
-    describe,
-    dtype_of,
-    is_list_of_numbers,
-)
+from kgrad._models.loss import DataLoss, per_output
+from kgrad._models.selection import Selection
+from kgrad._settings.configs import deserialize_settings
+from kgrad._settings.factor import FactorLayer
 from kgrad.regularizers._context import Context, require_one_per_example
-from kgrad.regularizers._data_loss import DataLoss, per_output
 from kgrad.regularizers._shared_pass import SharedPass
 
 
@@ -36,14 +33,13 @@ class GradientRegularizer(FactorLayer):
         target, output, wrt, logits: As in `kgrad.gradient`.
         name: Its name in the logs; by default that of the class, in snake case.
 
-    Example:
-
-    >>> class Sparse(kgrad.GradientRegularizer):
-    ...     def per_example(self, context):
-    ...         return ops.sum(ops.abs(context.gradient()), axis=1)
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: -3 * x)])
-    >>> ops.convert_to_numpy(Sparse(0.5)(model, np.ones((4, 2)))).item()
-    3.0
+    Examples:
+        >>> class Sparse(kgrad.GradientRegularizer):
+        ...     def per_example(self, context):
+        ...         return ops.sum(ops.abs(context.gradient()), axis=1)
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: -3 * x)])
+        >>> ops.convert_to_numpy(Sparse(0.5)(model, np.ones((4, 2)))).item()
+        3.0
     """
 
     _minimum_factor = 0.0
@@ -52,19 +48,19 @@ class GradientRegularizer(FactorLayer):
         self,
         factor: float,
         *,
-        target: Any = None,
+        target: TargetLike = None,
         output: str | int | None = None,
         wrt: str | None = None,
         logits: bool = False,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        check_keywords(output=output, wrt=wrt, logits=logits)
+        selection = Selection.of(target, output, wrt, logits)
         default_name = (
             re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower().strip("_")
         )
         super().__init__(factor, name=name or default_name, **{"dtype": "float32", **kwargs})
-        self.target, self.wrt, self.logits = Target(target).value, wrt, logits
+        self.target, self.wrt, self.logits = selection.target.setting, wrt, logits
         self.output_key = output  # `Layer.output` is taken.
         self.built = True
 
@@ -82,11 +78,11 @@ class GradientRegularizer(FactorLayer):
     def __call__(
         self,
         model: Any,
-        x: Any = None,
-        y: Any = None,
+        x: Structure = None,
+        y: Structure = None,
         *,
-        loss: Any = None,
-        sample_weight: Any = None,
+        loss: LossLike = None,
+        sample_weight: Structure = None,
     ) -> Tensor:
         """The penalty of `model` on the batch `x`, from an inference pass that changes no state."""
         if not isinstance(model, keras.Layer) or x is None:
@@ -102,34 +98,28 @@ class GradientRegularizer(FactorLayer):
         shared = on_the_side(function.model, lambda: SharedPass(function, x, training=False))
         return self._value(shared, function, DataLoss(y, loss), sample_weight)
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "target": serialize_setting(self.target),
-            "output": self.output_key,
-            "wrt": self.wrt,
-            "logits": self.logits,
-        }
+    def get_config(self) -> Config:
+        return {**super().get_config(), **self._selection().get_config()}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         # A subclass with its own constructor need not accept what it never set.
         unset = {"target": None, "output": None, "wrt": None, "logits": False}
         config = {key: value for key, value in config.items() if unset.get(key, ...) is not value}
         return cls(**deserialize_settings(config, "target"))
 
-    def _function(self, model: keras.Layer) -> ModelFunction:
-        return ModelFunction(
-            model, target=self.target, output=self.output_key, wrt=self.wrt, logits=self.logits
-        )
+    def _selection(self) -> Selection:
+        return Selection.of(self.target, self.output_key, self.wrt, self.logits)
 
-    def _tensors(self, function: ModelFunction, x: Any) -> Any:
-        x = as_tensors(function.model, x, cast_integers=False)
-        at_inputs = self.wrt is None or self.wrt in input_names(function.model, x)
-        return as_tensors(function.model, x) if at_inputs else x
+    def _function(self, model: keras.Layer) -> ModelFunction:
+        return ModelFunction.of(model, self._selection())
+
+    def _tensors(self, function: ModelFunction, x: Structure) -> Structure:
+        x = as_tensors(function.model, x, differentiated=False)
+        return x if function.inner_layer(x) else as_tensors(function.model, x)
 
     def _value(
-        self, shared: SharedPass, function: ModelFunction, loss: DataLoss, sample_weight: Any
+        self, shared: SharedPass, function: ModelFunction, loss: DataLoss, sample_weight: Structure
     ) -> Tensor:
         context = Context(shared, function, loss)
         values = self.per_example(context)
@@ -137,7 +127,7 @@ class GradientRegularizer(FactorLayer):
         values = at_least_float32(values)
         if isinstance(sample_weight, dict | list | tuple) and not is_list_of_numbers(sample_weight):
             position = function.output_position(shared.run.outputs)
-            sample_weight = per_output(function, shared.run, sample_weight)[position]
+            sample_weight = per_output(function.model, shared.run.outputs, sample_weight)[position]
         if sample_weight is not None:
             weights = ops.convert_to_tensor(sample_weight, dtype_of(values))
             values = values * (

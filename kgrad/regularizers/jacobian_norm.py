@@ -16,6 +16,12 @@ class JacobianNorm(ProbedRegularizer):
         num_probes: Use an unbiased estimate from this many pullbacks, however many outputs.
         seed: Seeds the probes.
         **kwargs: As for `GradientRegularizer`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> value = kgrad.JacobianNorm(1.0)(model, np.ones((4, 2)))
+        >>> ops.convert_to_numpy(value).item()
+        9.0
     """
 
     def per_example(self, context: Context) -> Tensor:

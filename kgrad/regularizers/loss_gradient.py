@@ -19,6 +19,12 @@ class LossGradient(GradientRegularizer):
     Args:
         factor: The penalty's weight.
         **kwargs: As for `GradientRegularizer`, except `target` and `logits`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> value = kgrad.LossGradient(1.0)(model, [[1.0, 1.0]], np.zeros((1, 2)), loss="mse")
+        >>> ops.convert_to_numpy(value).item()
+        162.0
     """
 
     def __init__(self, factor: float, **kwargs: Any) -> None:

@@ -8,8 +8,8 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor
-from kgrad._models.tensors import at_least_float32, sum_rows
-from kgrad.ops._per_example import example_size
+from kgrad._core.tensors import at_least_float32, example_size, sum_rows
+from kgrad._core.types import Config, Structure
 from kgrad.regularizers._context import Context, input_gradients
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
@@ -24,6 +24,12 @@ class Monotonic(GradientRegularizer):
         factor: The penalty's weight.
         increasing, decreasing: Columns (indices on the input's last axis) or names of inputs.
         **kwargs: As for `GradientRegularizer`. Several outputs need a `target`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> value = kgrad.Monotonic(1.0, decreasing=[0], target=0)(model, np.ones((4, 2)))
+        >>> ops.convert_to_numpy(value).item()
+        9.0
     """
 
     def __init__(
@@ -53,7 +59,7 @@ class Monotonic(GradientRegularizer):
         wrong = [ops.relu(sign * self._slopes(gradients, feature)) for sign, feature in signed]
         return sum(sum_rows(ops.square(slopes)) for slopes in wrong)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         features = {"increasing": list(self.increasing), "decreasing": list(self.decreasing)}
         return {**super().get_config(), **features}
 
@@ -85,7 +91,7 @@ class Monotonic(GradientRegularizer):
             )
 
 
-def _features(name: str, value: Any) -> tuple[int | str, ...]:
+def _features(name: str, value: Structure) -> tuple[int | str, ...]:
     listed = list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
     if not all(
         isinstance(item, numbers.Integral | str) and not isinstance(item, bool) for item in listed

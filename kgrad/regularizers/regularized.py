@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -10,21 +9,18 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import (
-    compiled_loss_weights,
-    own_metrics,
-    serialize_shared,
-)
-from kgrad._models.configs import deserialize_settings
+from kgrad._backend.keras_internals import own_metrics, serialize_shared
+from kgrad._core.passes import running
+from kgrad._core.state import isolated, on_the_side
+from kgrad._core.types import Config, Structure
 from kgrad._models.function import call_model, trains_in_fit
 from kgrad._models.layer_tree import row_coupling_layers
-from kgrad._models.state import isolated, on_the_side
-from kgrad.regularizers._data_loss import DataLoss
+from kgrad._models.loss import DataLoss
+from kgrad._settings.configs import deserialize_settings
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
 _BYPASSED = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
-_thread = threading.local()
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
@@ -34,13 +30,19 @@ class Regularized(keras.Model):
     Compile and fit the wrapper. Each penalty is logged under its name, and `predict` and `export`
     do not compute it. `.model` is the model that was given, with the same weights.
 
-    Example:
+    Args:
+        model: The model to train.
+        regularizers: A `GradientRegularizer`, or a list of them.
 
-    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
-    >>> model = kgrad.Regularized(net, [kgrad.CrossLipschitz(1e-3)])
-    >>> model.compile("adam", "mse")
-    >>> sorted(model.fit(np.ones((8, 4)), np.ones((8, 3)), verbose=0).history)
-    ['cross_lipschitz', 'loss']
+    Raises:
+        TypeError: If `model` has its own `train_step` or `compute_loss`, which would be bypassed.
+
+    Examples:
+        >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+        >>> model = kgrad.Regularized(net, [kgrad.CrossLipschitz(1e-3)])
+        >>> model.compile("adam", "mse")
+        >>> sorted(model.fit(np.ones((8, 4)), np.ones((8, 3)), verbose=0).history)
+        ['cross_lipschitz', 'loss']
     """
 
     def __init__(
@@ -69,45 +71,48 @@ class Regularized(keras.Model):
         # Keras skips the metrics of a nested model, though this one may update its own in `call`.
         return super().metrics + own_metrics(self.model)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Structure) -> None:
         """Nothing to do: the inner model builds when it is first called."""
 
-    def get_build_config(self) -> dict[str, Any] | None:
+    def get_build_config(self) -> Config | None:
         return {"built": True} if self.built else None
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
+    def build_from_config(self, config: Config) -> None:
         self.built = True  # Otherwise loading would skip the optimizer's state.
 
     @native.untraced
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        stash, training = _stashes().get(id(self)), bool(training) and trains_in_fit(self.model)
-        if stash is None or not self.regularizers:
+    def call(self, inputs: Structure, training: bool | None = None) -> Structure:
+        kept, training = (
+            running.kept_passes.get(id(self)),
+            bool(training) and trains_in_fit(self.model),
+        )
+        if kept is None or not self.regularizers:
             return call_model(self.model, inputs, training)
         if not self.model.built:
             with isolated():
                 call_model(self.model, inputs, False)
         if training and row_coupling_layers(self.model):
-            stash.update(self._passes(inputs, training=False))
+            kept.update(self._passes(inputs, training=False))
             return call_model(self.model, inputs, training)
-        stash.update(self._passes(inputs, training, for_real=True))
-        return stash[0].run.outputs
+        kept.update(self._passes(inputs, training, keep_effects=True))
+        return kept[0].run.outputs
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: Structure, previous_mask: Tensor) -> None:
         return None  # The outputs keep the masks that the inner model gave them.
 
     @native.untraced
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Structure = None,
+        y: Structure = None,
+        y_pred: Structure = None,
+        sample_weight: Structure = None,
         training: bool = True,
     ) -> Tensor:
         total = super().compute_loss(x, y, y_pred, sample_weight, training=training)
         # Outside a step of Keras's own, `call` has left no pass to share.
-        passes = _stashes().get(id(self)) or self._passes(x, training=False)
-        loss = DataLoss(y, self.loss, compiled_loss_weights(self))
+        passes = running.kept_passes.get(id(self)) or self._passes(x, training=False)
+        loss = DataLoss(y, self)
         rows = ops.shape(next(leaf for leaf in tree.flatten(x) if leaf is not None))[0]
         for index, (penalty, tracker) in enumerate(zip(self.regularizers, self.penalty_trackers)):
             # Evaluation draws probes without using them up, so it cannot change training.
@@ -120,12 +125,12 @@ class Regularized(keras.Model):
         return total
 
     @native.untraced
-    def train_step(self, *args: Any) -> Any:
+    def train_step(self, *args: Any) -> Structure:
         with self._kgrad_step():
             return super().train_step(*args)
 
     @native.untraced
-    def test_step(self, *args: Any) -> Any:
+    def test_step(self, *args: Any) -> Structure:
         with self._kgrad_step():
             return super().test_step(*args)
 
@@ -142,7 +147,7 @@ class Regularized(keras.Model):
             if f"seed_{index}" in store.keys():  # noqa: SIM118 (a store is not a dict)
                 variable.assign(store[f"seed_{index}"][...].astype(variable.dtype))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "model": serialize_shared(self.model),
@@ -150,7 +155,7 @@ class Regularized(keras.Model):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
         with keras.saving.custom_object_scope(custom_objects or {}):
             return cls(**deserialize_settings(config, "model", "regularizers"))
 
@@ -160,14 +165,16 @@ class Regularized(keras.Model):
     @contextlib.contextmanager
     def _kgrad_step(self) -> Iterator[None]:
         """Within this, `call` keeps its pass for `compute_loss` to differentiate."""
-        _stashes()[id(self)] = {}
+        running.kept_passes[id(self)] = {}
         try:
             yield
         finally:
-            del _stashes()[id(self)]
+            del running.kept_passes[id(self)]
 
-    def _passes(self, x: Any, training: bool, for_real: bool = False) -> dict[int, SharedPass]:
-        """A pass for each penalty, by index. If `for_real`, that of the first has side effects."""
+    def _passes(
+        self, x: Structure, training: bool, keep_effects: bool = False
+    ) -> dict[int, SharedPass]:
+        """A pass for each penalty, by index. Only the first can `keep_effects`."""
         makers: dict[Any, Any] = {}
         places = []
         for penalty in self.regularizers:
@@ -180,7 +187,7 @@ class Regularized(keras.Model):
             )
         # The real pass goes last, so that all start from the same seeds and moving statistics.
         made = {
-            place: make() if for_real and place == places[0] else on_the_side(self.model, make)
+            place: make() if keep_effects and place == places[0] else on_the_side(self.model, make)
             for place, make in reversed(makers.items())
         }
         return {index: made[place] for index, place in enumerate(places)}
@@ -189,10 +196,6 @@ class Regularized(keras.Model):
         """Keras does not save these, but a resumed run needs them to draw what it would have."""
         weights = set(map(id, self.weights))
         return [variable for variable in self.variables if id(variable) not in weights]
-
-
-def _stashes() -> dict[int, dict[int, SharedPass]]:
-    return vars(_thread).setdefault("stashes", {})
 
 
 def _check(model: Any, penalties: list[Any]) -> None:

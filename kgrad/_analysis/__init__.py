@@ -1,1 +1,0 @@
-"""Derivatives and attributions over whole data sets, with NumPy out."""

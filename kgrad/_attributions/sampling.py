@@ -1,0 +1,94 @@
+"""Weighted means of the gradient over many points per row, in groups that fit in memory."""
+
+import functools
+from collections.abc import Callable
+
+from keras import ops, tree
+
+from kgrad._backend import Tensor
+from kgrad._core.linearization import Linearization
+from kgrad._core.structures import replace_leaves
+from kgrad._core.tensors import at_least_float32
+from kgrad._core.types import Structure
+from kgrad._engine.loop import Batch
+from kgrad._engine.query import Query
+from kgrad._models.function import ForwardPass
+from kgrad._models.layer_tree import uses_dtype
+from kgrad._operators.leading_affine import LeadingAffine
+
+
+def plan(query: Query, points_per_row: int) -> tuple[int, int]:
+    """How many rows, and how many points of each, go into one batch."""
+    capacity = 1 if query.fixed_rows else query.capacity()
+    groups = -(-points_per_row // capacity)
+    group = -(-points_per_row // groups)
+    return max(1, capacity // group), group
+
+
+class Neighbourhood:
+    """The target of one batch as a function of the leaves that have a derivative.
+
+    With `skip_affine`, and a model that begins with an affine layer, the function starts after
+    that layer: `enter` maps leaves there, and `leave` maps gradients back.
+    """
+
+    def __init__(self, query: Query, batch: Batch, *, skip_affine: bool = False) -> None:
+        self._function, self._x = query.function, batch.x
+        specs = tree.flatten(query.survey.point)
+        self._positions = [position for position, spec in enumerate(specs) if spec is not None]
+        self._split = None
+        if skip_affine and query.function.wrt is None:
+            self._split = LeadingAffine.of(query.model, batch.x)
+        point = batch.x if self._split else self._function.open(batch.x)[0]
+        #: The value of each leaf at the data.
+        self.leaves = [at_least_float32(tree.flatten(point)[at]) for at in self._positions]
+        self.center = self.leaves
+        if self._split:
+            split = self._split
+            self._affine = Linearization(lambda x: (split.affine(x), None), batch.x)
+            self.center = [self._affine.y]
+        y, head = self._function.pick(self._runner(1)(self.center))
+        # "predicted" is settled here, and then holds for every other point.
+        self._chosen = query.function.target.choose(y, head, batch.indices)
+        self.value = query.function.target.scalar(y, self._chosen)
+
+    def enter(self, leaves: list[Tensor]) -> list[Tensor]:
+        return [self._split.affine(leaves[0])] if self._split else leaves
+
+    def leave(self, gradients: list[Tensor]) -> list[Tensor]:
+        return self._affine.pull(gradients) if self._split else gradients
+
+    def value_at(self, point: list[Tensor]) -> Tensor:
+        return self._function.target.scalar(
+            self._function.pick(self._runner(1)(point))[0], self._chosen
+        )
+
+    def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """`points` are `(group, rows, ...)`, and `weights` `(group,)`."""
+        group = weights.shape[0]
+        run, chosen = self._runner(group), _tile(self._chosen, group)
+        linearized = Linearization(
+            lambda leaves: (
+                self._function.target.scalar(self._function.pick(run(leaves))[0], chosen),
+                None,
+            ),
+            [ops.reshape(point, (-1, *point.shape[2:])) for point in points],
+            half=uses_dtype(self._function.model, "float16"),
+        )
+        gradients = linearized.pull([ops.ones_like(linearized.y)])
+        return [
+            ops.tensordot(weights, ops.reshape(gradient, point.shape), 1)
+            for gradient, point in zip(gradients, points)
+        ]
+
+    def _runner(self, copies: int) -> Callable[[list[Tensor]], ForwardPass]:
+        if split := self._split:
+            return lambda z: self._function.watch(functools.partial(split.rest, z[0], False))
+        point, run = self._function.open(tree.map_structure(lambda x: _tile(x, copies), self._x))
+        return lambda leaves: run(replace_leaves(point, self._positions, leaves))
+
+
+def _tile(tensor: Tensor | None, copies: int) -> Structure:
+    if tensor is None or copies == 1:
+        return tensor
+    return ops.tile(tensor, (copies, *[1] * (len(tensor.shape) - 1)))

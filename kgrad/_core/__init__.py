@@ -1,0 +1,1 @@
+"""Tensors, masks, state and `Linearization`: what every other part builds on."""

@@ -1,0 +1,60 @@
+"""What is going on in this thread while a model or a function runs."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from kgrad._core.types import Structure
+
+
+class Tap(NamedTuple):
+    """Intercepts a method of `owner`."""
+
+    owner: object
+    attribute: str
+    #: Takes the first argument and the result; returns the result to go on with.
+    hook: Callable[[Structure, Structure], Structure]
+
+
+@dataclasses.dataclass
+class Trace:
+    """What a function did while it ran: the rules it attached and the derivatives it took."""
+
+    #: Set by the checker: custom rules step aside, so autodiff sees the forward pass.
+    bypass_rules: bool = False
+    has_rules: bool = False
+    has_derivatives: bool = False
+    nonlinear_rules: list[str] = dataclasses.field(default_factory=list)
+
+    def require_linear(self, purpose: str, remedy: str) -> None:
+        if self.nonlinear_rules:
+            raise ValueError(
+                f"{purpose} needs gradient rules that are linear in their upstream, but "
+                f"{self.nonlinear_rules[0]} is declared `linear=False`. {remedy}"
+            )
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+        self.taps: list[Tap] = []
+        #: How deep each rule has called itself.
+        self.rule_depths: collections.Counter[Hashable] = collections.Counter()
+        #: By id of the `Regularized` model in a step: the passes that `call` keeps for its loss.
+        self.kept_passes: dict[int, dict[int, Any]] = {}
+
+
+running = _Running()
+
+
+@contextlib.contextmanager
+def tracing(*, bypass_rules: bool = False) -> Iterator[Trace]:
+    trace = Trace(bypass_rules)
+    running.traces.append(trace)
+    try:
+        yield trace
+    finally:
+        running.traces.pop()

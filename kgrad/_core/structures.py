@@ -1,0 +1,119 @@
+"""Nested lists, tuples and dicts of tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor
+from kgrad._core.tensors import at_least_float32, is_float
+from kgrad._core.types import Structure
+
+
+def float_positions(structure: Structure) -> list[int]:
+    return [position for position, leaf in enumerate(tree.flatten(structure)) if is_float(leaf)]
+
+
+def floats_of(structure: Structure) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
+
+
+def widened(structure: Structure) -> Structure:
+    """`structure` with its half-precision leaves in float32."""
+    return tree.map_structure(lambda x: at_least_float32(x) if is_float(x) else x, structure)
+
+
+def replace_leaves(
+    structure: Structure, positions: Iterable[int], values: Iterable[Any]
+) -> Structure:
+    leaves = tree.flatten(structure)
+    for position, value in zip(positions, values):
+        leaves[position] = value
+    return tree.pack_sequence_as(structure, leaves)
+
+
+def leaf_names(structure: Structure, root: str) -> list[str]:
+    """A Python expression for each leaf, such as `inputs['age']`."""
+    return [
+        root + "".join(f"[{key!r}]" for key in path)
+        for path, _ in tree.flatten_with_path(structure)
+    ]
+
+
+def describe(structure: Structure) -> str:
+    """A structure with each tensor shown by its shape, for error messages."""
+
+    def shape(leaf: Tensor) -> str:
+        return f"<tensor {tuple(leaf.shape)}>" if hasattr(leaf, "shape") else repr(leaf)
+
+    return repr(tree.map_structure(shape, structure)).replace("'<", "<").replace(">'", ">")[:300]
+
+
+def is_list_of_numbers(value: Structure) -> bool:
+    """Whether `value` is a plain list that spells out one array."""
+    return isinstance(value, list) and not any(
+        getattr(leaf, "shape", ()) != () or ops.is_tensor(leaf) or leaf is None
+        for leaf in tree.flatten(value)
+    )
+
+
+def match_leaves(name: str, value: Structure, like: Structure, what: str) -> list[Any]:
+    """The part of the argument `value` that belongs to each leaf of `like`.
+
+    `value` has the structure of `like`, where a dict may leave out what has no derivative. A
+    scalar serves every leaf, and so does one array when only one leaf is of floats.
+    """
+
+    def walk(part: Structure, model: Any) -> list[Any]:
+        leaves = tree.flatten(model)
+        floats = sum(map(is_float, leaves))
+        is_array = not tree.is_nested(part) or is_list_of_numbers(part)
+        if not floats or (is_array and (floats == 1 or not tree.is_nested(model))):
+            return [part] * len(leaves)
+        if not tree.is_nested(part) and not len(getattr(part, "shape", ())):
+            return [part] * len(leaves)
+        if isinstance(model, dict) and isinstance(part, dict) and set(part) <= set(model):
+            if all(
+                key in part or not any(map(is_float, tree.flatten(model[key]))) for key in model
+            ):
+                return [
+                    leaf for key in keys_in_order(model) for leaf in walk(part.get(key), model[key])
+                ]
+        elif (
+            isinstance(model, list | tuple)
+            and isinstance(part, list | tuple)
+            and len(part) == len(model)
+        ):
+            return [leaf for pair in zip(part, model) for leaf in walk(*pair)]
+        raise ValueError(
+            f"`{name}` must have the structure of {what}, {describe(like)}. "
+            f"Received: {name}={describe(value)}"
+        )
+
+    return walk(value, like)
+
+
+def keys_in_order(mapping: dict[Any, Any]) -> list[Any]:
+    """The keys in the order in which the leaves flatten."""
+    return list(dict.fromkeys(path[0] for path, _ in tree.flatten_with_path(mapping)))
+
+
+def drop_missing(structure: Structure) -> Structure:
+    """`structure` without its `None` leaves, which a Functional model cannot hold."""
+    if isinstance(structure, dict):
+        return {key: drop_missing(item) for key, item in structure.items() if item is not None}
+    if isinstance(structure, list | tuple):
+        return [drop_missing(item) for item in structure if item is not None]
+    return structure
+
+
+def to_tensors(arrays: Structure) -> Structure:
+    """`arrays` as tensors, with floats in the precision that they have."""
+
+    def convert(leaf: Tensor) -> Tensor:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return ops.convert_to_tensor(leaf, leaf.dtype.name if is_float(leaf) else None)
+
+    return tree.map_structure(convert, arrays)

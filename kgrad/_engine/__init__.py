@@ -1,0 +1,1 @@
+"""Data in, rows out: batches, compiled programs, memory and progress."""

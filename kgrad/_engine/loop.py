@@ -1,0 +1,90 @@
+"""The one loop that takes batches through a compiled program."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.interface import Program
+from kgrad._core.structures import replace_leaves
+from kgrad._core.types import Structure
+from kgrad._engine.data import resize_rows
+from kgrad._engine.progress import Progress
+
+
+class Batch(NamedTuple):
+    """Arrays on the host, and the same as tensors in a kernel."""
+
+    x: Structure
+    #: The target's index for each row, if it is an index.
+    indices: Tensor | None = None
+    #: Whatever else has a value for each row, such as an upstream or the targets of a loss.
+    argument: Structure = None
+    #: What has no rows, and may change between runs of one batch.
+    shared: Structure = None
+
+
+#: What a program computes.
+Kernel: TypeAlias = Callable[[Batch], Structure]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One batch, ready to run."""
+
+    program: Program
+    kernel: Kernel
+    variables: Sequence[keras.Variable]
+    batch: Batch
+    #: The number of its first row.
+    start: int
+    rows: int
+    #: The number of rows that the kernel sees.
+    padded_rows: int
+
+    def run(self, *shared: np.ndarray) -> Structure:
+        """The kernel's result as NumPy arrays, without the rows of the padding."""
+        layout = [*self.batch[:-1], list(shared)]
+        leaves = tree.flatten(layout)
+        given = [position for position, leaf in enumerate(leaves) if leaf is not None]
+
+        def of_leaves(tensors: list[Tensor]) -> Structure:
+            return self.kernel(Batch(*replace_leaves(layout, given, tensors)))
+
+        result = self.program(of_leaves, self.variables, [leaves[position] for position in given])
+        return tree.map_structure(self._to_host, result)
+
+    def _to_host(self, tensor: Tensor | None) -> np.ndarray | None:
+        if tensor is None:
+            return None
+        array = native.to_numpy(tensor)
+        return array[: self.rows] if self.padded_rows > self.rows else array
+
+
+def steps_through(
+    program: Program,
+    kernel: Kernel,
+    variables: Sequence[keras.Variable],
+    batches: Iterable[Batch],
+    *,
+    pad_to: int | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Step]:
+    """A step for each batch. With `pad_to`, all have that many rows, and so one compilation."""
+    start = 0
+    for batch in batches:
+        rows = next(leaf.shape[0] for leaf in tree.flatten(batch.x) if leaf is not None)
+        if pad_to is not None and rows < pad_to:
+            pad = functools.partial(resize_rows, rows=pad_to)
+            batch = Batch(*tree.map_structure(pad, list(batch)))
+        yield Step(program, kernel, variables, batch, start, rows, pad_to or rows)
+        start += rows
+        if progress is not None:
+            progress.advance()
+    if progress is not None:
+        progress.finish()

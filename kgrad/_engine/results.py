@@ -1,0 +1,64 @@
+"""Results that grow by rows."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from kgrad._core.types import Structure
+
+
+class Collector:
+    """Gathers batches of results into whole arrays, without ever holding a second copy."""
+
+    def __init__(self, rows: int | None) -> None:
+        self._rows, self._filled = rows, 0
+        self._arrays: list[np.ndarray | None] = []
+        self._layout: Any = None
+        self._bad_rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays if array is not None)
+
+    def add(self, batch: Structure) -> None:
+        leaves = tree.flatten(batch)
+        if not self._arrays:
+            self._layout = tree.map_structure(lambda _: None, batch)
+            self._arrays = [None if leaf is None else self._allocate(leaf) for leaf in leaves]
+        stop = self._filled + next(len(leaf) for leaf in leaves if leaf is not None)
+        for array, leaf in zip(self._arrays, leaves):
+            if array is not None:
+                if self._rows is None:
+                    array.resize((stop, *array.shape[1:]), refcheck=False)
+                array[self._filled : stop] = leaf
+        self._filled = stop
+        self._bad_rows += count_non_finite_rows(leaves)
+
+    def result(self, what: str) -> Structure:
+        warn_non_finite(what, self._bad_rows, self._filled)
+        return tree.pack_sequence_as(self._layout, self._arrays)
+
+    def _allocate(self, leaf: np.ndarray) -> np.ndarray:
+        dtype = "float64" if leaf.dtype == "float64" else "float32"
+        return np.empty((self._rows or 0, *leaf.shape[1:]), dtype)
+
+
+def count_non_finite_rows(leaves: list[Any]) -> int:
+    if all(leaf is None or np.isfinite(leaf).all() for leaf in leaves):  # Much the faster test.
+        return 0
+    flags = [
+        ~np.isfinite(leaf.reshape(len(leaf), -1)).all(axis=1) for leaf in leaves if leaf is not None
+    ]
+    return int(np.any(flags, axis=0).sum())
+
+
+def warn_non_finite(what: str, bad_rows: int, rows: int) -> None:
+    if bad_rows:
+        warnings.warn(
+            f"The {what} is not finite in {bad_rows} of {rows} rows. Look for NaN in those rows or "
+            "in the weights, and for a square root, logarithm or division at zero.",
+            RuntimeWarning,
+            stacklevel=4,
+        )

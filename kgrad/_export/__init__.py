@@ -1,0 +1,1 @@
+"""Exporting, with a file for each format."""

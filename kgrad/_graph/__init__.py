@@ -1,0 +1,1 @@
+"""Reading a Keras graph: what a model is made of."""

@@ -1,0 +1,153 @@
+"""The loss that `fit` minimises: all of a batch's, and each example's own share."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import LossTerm, compiled_loss_terms, shallow_copy
+from kgrad._core.linearization import Linearization
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.structures import describe, floats_of, is_list_of_numbers
+from kgrad._core.tensors import sum_rows
+from kgrad._core.types import LossLike, Structure
+from kgrad._models.function import ForwardPass, ModelFunction, output_names, trains_in_fit
+
+
+def total_loss(
+    model: keras.Model, x: Structure, y: Structure, sample_weight: Structure, *, training: bool
+) -> Tensor:
+    """What a step of `fit`, or of `evaluate`, reports: regularizers and penalties included."""
+    takes_mode = "training" in inspect.signature(model.compute_loss).parameters
+    with getattr(model, "_kgrad_step", contextlib.nullcontext)():
+        y_pred = model(x, training=training and trains_in_fit(model))
+        mode = {"training": training} if takes_mode else {}
+        value = model.compute_loss(x, y, y_pred, sample_weight, **mode)
+    return ops.sum(value) * native.replica_count()
+
+
+@dataclasses.dataclass(frozen=True)
+class DataLoss:
+    """An example's own loss is what Keras computes for a batch of that example alone."""
+
+    y: Structure
+    #: A loss as `compile` takes it, or a model, for the one that it was compiled with.
+    loss: LossLike
+    sample_weight: Structure = None
+
+    def per_example(self, function: ModelFunction, outputs: Structure) -> Tensor:
+        """`(batch,)`: over all outputs with their loss weights, or the one that `output` names."""
+        terms = self._terms(function, outputs)
+        if function.selection.output is not None:
+            chosen = tree.flatten(outputs)[function.output_position(outputs)]
+            terms = [t for t in terms if any(leaf is chosen for leaf in tree.flatten(t.y_pred))]
+        if not terms:
+            raise ValueError(
+                "The output that `output` names has no loss. Name one that has, or leave the "
+                f"argument out. Received: output={function.selection.output!r}"
+            )
+        return sum(
+            _per_example(term) * (1 if term.weight is None else term.weight) for term in terms
+        )
+
+    def upstreams(self, function: ModelFunction, run: ForwardPass) -> list[tuple[Tensor, Tensor]]:
+        """For each output that has a loss: a tensor of `run`, and the loss's gradient there."""
+        leaves = tree.flatten(run.outputs)
+        # From the logits, if any, as Keras's cross-entropies do: probabilities saturate.
+        sources = [y if head.logits is None else head.logits for y, head in zip(leaves, run.heads)]
+
+        def of_sources(values: list[Tensor]) -> tuple[Tensor, None]:
+            outputs = [
+                value if head.logits is None else with_mask(head.activate(value), get_mask(y))
+                for value, y, head in zip(values, leaves, run.heads)
+            ]
+            return self.per_example(function, tree.pack_sequence_as(run.outputs, outputs)), None
+
+        linearized = Linearization(of_sources, sources)
+        gradients = linearized.plain_pull([ops.ones_like(linearized.y)])
+        return list(itertools.compress(zip(floats_of(sources), gradients), linearized.connected))
+
+    def _terms(self, function: ModelFunction, outputs: Structure) -> list[LossTerm]:
+        compiled = isinstance(self.loss, keras.Model)
+        if self.y is None or (getattr(self.loss, "loss", None) if compiled else self.loss) is None:
+            raise ValueError(
+                "The gradient of the loss needs targets and a loss. Compile the model with one, or "
+                "call the penalty as `penalty(model, x, y, loss=...)`."
+            )
+        if compiled:
+            return compiled_loss_terms(self.loss, self.y, outputs, self.sample_weight)
+        y, losses, weights = (
+            per_output(function.model, outputs, each)
+            for each in (self.y, self.loss, self.sample_weight)
+        )
+        return [
+            LossTerm(_as_loss(loss), None, y_true, y_pred, weight)
+            for loss, y_true, y_pred, weight in zip(losses, y, tree.flatten(outputs), weights)
+            if loss is not None
+        ]
+
+
+def per_output(model: keras.Layer, outputs: Structure, value: Structure) -> list[Structure]:
+    """Spread a value, or a structure of them, over the outputs, by name or by position."""
+    names = output_names(model, outputs)
+    leaves = tree.flatten(value)
+    one_array = is_list_of_numbers(value) and all(isinstance(v, numbers.Number) for v in leaves)
+    if one_array or not tree.is_nested(value):
+        return [np.asarray(value) if one_array else value] * len(names)
+    by_path = {"/".join(map(str, path)): leaf for path, leaf in tree.flatten_with_path(value)}
+    if isinstance(value, dict) and set(by_path) <= set(names):
+        return [by_path.get(name) for name in names]
+    if len(by_path) != len(names):
+        raise ValueError(
+            f"Expected one item for each of the outputs {names}. Received: {describe(value)}"
+        )
+    return list(by_path.values())
+
+
+class _FunctionLoss(keras.Loss):
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__(name=getattr(function, "__name__", "loss"))
+        self._function = function
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        # As `compile` does for a function: line up a last axis of size one.
+        if len(y_pred.shape) == 1:
+            y_pred = y_pred[:, None]
+        if len(y_true.shape) == len(y_pred.shape) - 1 and y_pred.shape[-1] == 1:
+            y_true = y_true[..., None]
+        return self._function(y_true, y_pred)
+
+
+def _as_loss(loss: LossLike) -> keras.Loss:
+    loss = keras.losses.get(loss)
+    return loss if isinstance(loss, keras.Loss) else _FunctionLoss(loss)
+
+
+def _per_example(term: LossTerm) -> Tensor:
+    unreduced = shallow_copy(term.loss)
+    unreduced.reduction = None
+    values = unreduced(term.y_true, term.y_pred, term.sample_weight)
+    if not len(values.shape):
+        raise ValueError(
+            "The loss must give a value for each example, so it may not reduce over axis 0. "
+            f"Received: loss={term.loss.name!r}"
+        )
+    if term.loss.reduction in (None, "none", "sum"):
+        return sum_rows(values)
+
+    def ones(y_true: Tensor, y_pred: Tensor) -> Tensor:
+        raw = term.loss.call(y_true, y_pred)
+        return with_mask(ops.ones_like(raw), get_mask(raw))
+
+    # What a mean divides by is the same loss of all ones, with Keras's masks applied.
+    unreduced.call = ones
+    weight = term.sample_weight if term.loss.reduction == "mean_with_sample_weight" else None
+    counts = keras.Loss.__call__(unreduced, term.y_true, term.y_pred, weight)
+    return ops.divide_no_nan(sum_rows(values), sum_rows(counts))

@@ -1,0 +1,1 @@
+"""Each derivative once, in one table, with the shortcuts beside it."""

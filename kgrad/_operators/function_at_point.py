@@ -1,0 +1,120 @@
+"""A function and a point, from a plain callable or from a model with its keywords."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor
+from kgrad._core.linearization import Linearization
+from kgrad._core.structures import describe, floats_of, leaf_names, match_leaves
+from kgrad._core.tensors import dtype_of, is_float, shapes_agree
+from kgrad._core.types import Structure
+from kgrad._models import inputs, layer_tree
+from kgrad._models.function import ModelFunction
+from kgrad._models.integers import as_tensors
+from kgrad._models.selection import Selection
+from kgrad._operators.dense_chain import DenseChain
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionAtPoint:
+    #: Returns `y`, and the upstream that "the gradient" uses (`None` for ones).
+    f: Callable[[Any], tuple[Any, Any]]
+    x: Structure
+    no_path: Callable[[], Exception]
+    model: keras.Layer | None = None
+    #: Finds the dense chain that `f` is, if it is one.
+    chain: Callable[[], DenseChain | None] = lambda: None
+
+    @classmethod
+    def of_function(cls, f: Callable[[Any], Any], x: Structure) -> Self:
+        if not callable(f):
+            raise TypeError(
+                "`f` must be a function or model: kgrad differentiates functions, not tensors that "
+                f"were already computed. Received: f={describe(f)}"
+            )
+        model = layer_tree.unwrap(f) if isinstance(f, keras.Layer) else None
+        x = as_tensors(model, x)
+        if any(isinstance(leaf, keras.KerasTensor) for leaf in tree.flatten(x)):
+            raise TypeError("`x` is symbolic. Inside a Functional model use `kgrad.Derivatives`.")
+        if model is None:
+            no_path = functools.partial(inputs.no_derivative_error, f, leaf_names(x, "x"))
+            return cls(lambda value: (f(value), None), x, no_path)
+        layer_tree.require_honest_precision(model)
+        no_path = functools.partial(inputs.no_derivative_error, model, inputs.input_names(model, x))
+        chain = functools.partial(DenseChain.of, model, x, None)
+        return cls(lambda value: (model(value), None), x, no_path, model, chain)
+
+    @classmethod
+    def of_model(
+        cls,
+        function: ModelFunction,
+        x: Structure,
+        *,
+        training: bool | None = False,
+        indices: Tensor | None = None,
+    ) -> Self:
+        point, run = function.open(x, training)
+        target = function.target
+
+        def f(value: Structure) -> tuple[Tensor, Tensor | None]:
+            y, head = function.pick(run(value))
+            if target.kind == "default":
+                return y, target.choose(y, head)
+            return target.select(y, head, indices), None
+
+        no_path = functools.partial(function.no_derivative, x)
+        if function.selection != Selection():
+            return cls(f, point, no_path, function.model)
+        chain = functools.partial(DenseChain.of, function.model, x, training)
+        return cls(f, point, no_path, function.model, chain)
+
+    @property
+    def half(self) -> bool:
+        return layer_tree.uses_dtype(self.model, "float16")
+
+    def linearize(self, x: Structure = None) -> Linearization:
+        x = self.x if x is None else x
+        if not floats_of(x):
+            raise self.no_path()
+        return Linearization(self.f, x, half=self.half, no_path=self.no_path)
+
+    def like_x(self, linearized: Linearization, values: list[Any]) -> Structure:
+        # A model's float input with no path to the output may be token ids: not a zero.
+        drop = self.model is not None and any(linearized.connected)
+        return linearized.like_x(values, drop_unconnected=drop)
+
+
+def default_upstreams(linearized: Linearization) -> list[Tensor]:
+    if linearized.aux is not None:
+        return [linearized.aux]
+    return [ops.ones_like(output) for output in linearized.outputs]
+
+
+def conform(name: str, value: Structure, like: Structure, what: str) -> list[Tensor]:
+    """`value` as one tensor for each float leaf of `like`. A scalar fills a whole tensor."""
+    pairs = zip(match_leaves(name, value, like, what), tree.flatten(like))
+    return [_fit(name, leaf, target, what) for leaf, target in pairs if is_float(target)]
+
+
+def _fit(name: str, value: Structure, like: Tensor, what: str) -> Tensor:
+    if value is None:
+        return ops.zeros_like(like)
+    dtype = "float64" if dtype_of(like) == "float64" else "float32"
+    tensor = ops.convert_to_tensor(
+        value if ops.is_tensor(value) else np.asarray(value, dtype), dtype
+    )
+    wanted, got = tuple(like.shape), tuple(tensor.shape)
+    if not got:
+        return ops.broadcast_to(tensor, ops.shape(like)) if wanted else tensor
+    if not shapes_agree(got, wanted):
+        raise ValueError(
+            f"`{name}` must be a scalar or have the shape of {what}, {wanted}. "
+            f"Received shape: {got}"
+        )
+    return tensor

@@ -1,0 +1,1 @@
+"""Derivatives over data."""

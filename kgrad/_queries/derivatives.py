@@ -1,0 +1,276 @@
+"""Derivatives of a model over a data set."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._engine.batching import Batching
+from kgrad._engine.loop import Batch, Step
+from kgrad._engine.query import Query
+from kgrad._engine.rows import PerRow
+from kgrad._graph.flatness import warn_if_kinked
+from kgrad._models.selection import Selection
+from kgrad._operators.formulas import Options
+from kgrad._operators.table import OPERATORS, derive
+
+
+def gradient(
+    model: keras.Model,
+    x: Data,
+    *,
+    target: TargetLike = None,
+    upstream: Structure = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """dy/dx for every row of `x`, in inference mode, as NumPy arrays in the structure of `x`.
+
+    Args:
+        model: A built model. It is left unchanged.
+        x: Whatever `model.predict` takes.
+        target: An index on the last output axis, one index per row, "predicted", "sum", or a
+            function of the output. The default is "sum", or "predicted" under a softmax.
+        upstream: Weights for the outputs, shaped like them, in place of `target`.
+        output: The name or position of the output, when there are several.
+        wrt: The name of one input, or the name or path of an inner layer.
+        logits: Whether to differentiate before the last softmax or sigmoid.
+        batch_size: Rows per batch; by default as many as keep working memory bounded.
+        verbose: "auto" shows a progress bar on long work; 0, 1 and 2 are as in `predict`.
+        steps: How many batches to read from a data set or generator.
+        jit_compile: Whether to use XLA; "auto" chooses by the model's layers.
+
+    Returns:
+        NumPy arrays shaped like `x`, or like what `wrt` names. An input with no derivative, such as
+        token ids beside numbers, gets `None`.
+
+    Raises:
+        ValueError: If a keyword or the data does not fit the model, or nothing has a derivative.
+        MemoryError: If the result would not fit in memory.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.gradient(model, [[3.0]])
+        array([[6.]], dtype=float32)
+    """
+    if target is not None and upstream is not None:
+        raise ValueError(
+            "Pass `target` or `upstream`, not both: each says how the outputs are weighted. "
+            f"Received: target={target!r:.100}"
+        )
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    if upstream is None:
+        return _over_data(query, "gradient")
+    weights = query.per_row("upstream", upstream, query.survey.output, "the output")
+    return _over_data(query, "gradient", weights)
+
+
+def jacobian(
+    model: keras.Model,
+    x: Data,
+    *,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """The Jacobian of every row.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        `(rows, *out, *in)`, in the structure of `x`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.jacobian(model, [[1.0, 3.0]]).tolist()
+        [[[2.0, 0.0], [0.0, 6.0]]]
+    """
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    return _over_data(query, "jacobian")
+
+
+def hessian(
+    model: keras.Model,
+    x: Data,
+    *,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """The Hessian of each output of every row.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        `(rows, *out, *in, *in)`, in the structure of `x`, twice over.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.hessian(model, [[1.0, 3.0]], target=1).tolist()
+        [[[0.0, 0.0], [0.0, 2.0]]]
+    """
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    return _over_data(query, "hessian")
+
+
+def laplacian(
+    model: keras.Model,
+    x: Data,
+    *,
+    columns: Sequence[int] | None = None,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """The sum of each output's unmixed second derivatives, for every row.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        columns: The entries of a flattened example to sum over; all by default.
+        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        An array shaped like the output.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.laplacian(model, [[1.0, 3.0]], columns=[0]).tolist()
+        [[2.0, 0.0]]
+    """
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    return _over_data(query, "laplacian", columns=columns)
+
+
+def jvp(
+    model: keras.Model,
+    x: Data,
+    tangent: Structure,
+    *,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """The change of the output per unit step along `tangent`, for every row.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        tangent: Shaped like `x`, or like what `wrt` names; one example's worth serves all rows.
+        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        An array shaped like the output.
+
+    Raises:
+        ValueError: If a rule on the way is declared `linear=False`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.jvp(model, [[1.0, 3.0]], [1.0, -1.0]).tolist()
+        [[2.0, -6.0]]
+    """
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    return _over_data(query, "jvp", query.per_row("tangent", tangent))
+
+
+def hvp(
+    model: keras.Model,
+    x: Data,
+    vector: Structure,
+    *,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    wrt: str | None = None,
+    logits: bool = False,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """Each row's Hessian of the target times `vector`, without forming the Hessian.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        vector: Shaped like `tangent` in `kgrad.jvp`.
+        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        Arrays in the structure of `x`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+        >>> kgrad.hvp(model, [[1.0, 3.0]], [1.0, -1.0]).tolist()
+        [[2.0, -2.0]]
+    """
+    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    return _over_data(query, "hvp", query.per_row("vector", vector))
+
+
+def gradient_over_data(
+    model: keras.Model, x: Data, selection: Selection, batching: Batching
+) -> Structure:
+    """`gradient`, for those who have validated its keywords already."""
+    return _over_data(Query(model, x, selection, batching), "gradient")
+
+
+def _over_data(
+    query: Query, name: str, direction: PerRow | None = None, columns: Sequence[int] | None = None
+) -> Structure:
+    operator, survey = OPERATORS[name], query.survey
+
+    def kernel(batch: Batch) -> Structure:
+        given = batch.argument
+        if given is not None:
+            given = query.like_point(given) if operator.direction else given[0]
+        return derive(query.at(batch), [name], Options(given, columns))[name]
+
+    size = operator.size(survey.selected.size, survey.point_size)
+    width = operator.width(survey.selected.size, survey.point_size)
+    rows = query.capacity(max(width, size // survey.activations))
+    key = name, direction is None, str(np.asarray(columns).tolist())
+    result = query.collect(name, map(Step.run, query.steps(key, kernel, rows, direction)), size)
+    moves = operator.second_order and (direction is None or any(map(np.any, direction.arrays)))
+    if moves and not any(leaf is not None and leaf.any() for leaf in tree.flatten(result)):
+        warn_if_kinked(query.model)
+    return result

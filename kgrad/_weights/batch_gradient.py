@@ -1,0 +1,65 @@
+"""The gradient of the loss that `fit` minimises, with respect to the weights."""
+
+import functools
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native
+from kgrad._core.linearization import Linearization
+from kgrad._core.state import isolated
+from kgrad._core.types import Structure
+from kgrad._engine.loop import Batch, steps_through
+from kgrad._models.integers import as_tensors
+from kgrad._models.layer_tree import uses_dtype
+from kgrad._models.loss import total_loss
+
+
+class BatchGradient:
+    """Computes what a training step would, and throws its side effects away."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._program = native.program(jit=bool(model.jit_compile))
+        #: The trainable weights in the order in which the forward pass first uses them.
+        self.weights: list[keras.Variable] = list(model.trainable_weights)
+        #: The ids of those that have no path to the loss.
+        self.unreached: set[int] = set()
+
+    def __call__(self, model: keras.Model, batches: Iterable[Structure]) -> dict[int, np.ndarray]:
+        """The mean over `(x, y, sample_weight)` batches, by id of the weight."""
+        weights, totals, rows = model.trainable_weights, [0.0] * len(model.trainable_weights), 0
+        narrowed = (tree.map_structure(_as_floatx, batch) for batch in batches)
+        for step in steps_through(
+            self._program,
+            functools.partial(self._kernel, model),
+            model.variables + model.metrics_variables,
+            (Batch(x, argument=(y, sample_weight)) for x, y, sample_weight in narrowed),
+        ):
+            gradients = [gradient.astype("float64") for gradient in step.run()]
+            totals = [total + step.rows * gradient for total, gradient in zip(totals, gradients)]
+            rows += step.rows
+        return {id(weight): np.asarray(total) / rows for weight, total in zip(weights, totals)}
+
+    def _kernel(self, model: keras.Model, batch: Batch) -> list[Tensor]:
+        weights = model.trainable_weights
+        x = as_tensors(model, batch.x, differentiated=False)
+
+        def loss(_: Structure) -> tuple[Tensor, None]:
+            # Weight regularizers read their weights from the innermost scope's own mapping.
+            with isolated([(weight, weight.value) for weight in weights]) as scope:
+                value = total_loss(model, x, *batch.argument, training=True)
+            order = {key: position for position, key in enumerate(scope.reads)}
+            self.weights = sorted(weights, key=lambda weight: order.get(id(weight), len(order)))
+            return value, None
+
+        linearized = Linearization(loss, [], variables=weights, half=uses_dtype(model, "float16"))
+        gradients = linearized.pull([ops.ones_like(linearized.y)])
+        self.unreached = {id(w) for w, reached in zip(weights, linearized.connected) if not reached}
+        return gradients
+
+
+def _as_floatx(array: np.ndarray | None) -> np.ndarray | None:
+    narrow = array is not None and array.dtype == "float64"
+    return np.asarray(array, keras.config.floatx()) if narrow else array

@@ -1,0 +1,86 @@
+"""Pins the undocumented Keras behaviour in `kgrad/_backend/keras_internals.py`.
+
+The wrapping of `train_function` is pinned by `test_input_gradient.py`, and shared objects in saved
+files by `test_derivatives_layer.py`.
+"""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from kgrad._backend import keras_internals as internals
+from kgrad._core.masks import get_mask, with_mask
+from tests.helpers.assertions import close
+
+
+def test_scopes_nest_record_and_replay():
+    outer, inner = keras.Variable(1.0), keras.Variable(2.0)
+    with keras.StatelessScope([(outer, 10.0)]) as enclosing:
+        with internals.Scope([(inner, ops.cast(20.0, "float16"))]) as scope:
+            assert keras.backend.standardize_dtype(inner.value.dtype) == "float16"
+            outer.assign(outer + 1)
+        assert list(scope.reads) == [id(inner), id(outer)]
+        close(outer.value, 10)
+        scope.replay()
+        assert internals.scoped_value(inner) == (True, None)
+    close([enclosing.get_current_value(outer), outer.numpy()], [11, 1])
+    assert internals.scoped_value(inner) == (False, None)
+    close(internals.stored_value(inner), 2)
+
+
+def test_a_replayed_loss_returns_to_its_layer():
+    layer = layers.ActivityRegularization(l1=1.0)
+    with internals.Scope() as scope:
+        layer(np.ones((1, 3)))
+    assert not layer.losses
+    scope.replay()
+    close(layer.losses, [3])
+
+
+def test_weights_sublayers_and_metrics():
+    class Holder(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.parts = {
+                "norm": layers.BatchNormalization(),
+                "net": keras.Sequential([layers.ReLU()]),
+            }
+
+    holder = Holder()
+    norm = holder.parts["norm"]
+    norm.build((None, 2))
+    norm.trainable = False
+    assert internals.direct_sublayers(holder) == list(holder.parts.values())
+    names = [[weight.name for weight in kind] for kind in internals.own_weights(norm)]
+    assert names == [["gamma", "beta"], ["moving_mean", "moving_variance"]]
+
+    model = holder.parts["net"]
+    model.mine = keras.metrics.Mean()
+    model.compile("sgd", "mse", metrics=["mae"])
+    assert internals.own_metrics(model) == [model.mine]
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_the_terms_of_a_compiled_loss_add_up_to_what_keras_reports(used):
+    x = keras.Input((1,))
+    model = keras.Model(x, [layers.Rescaling(1, name="z")(x), layers.Rescaling(3, name="a")(x)])
+    model.compile("sgd", ["mse", "mae"], loss_weights={"z": 0.5, "a": 2.0})
+    ones, y = ops.ones((2, 1)), [ops.zeros((2, 1))] * 2
+    if used:
+        model.evaluate(ones, y, verbose=0)
+    terms = internals.compiled_loss_terms(model, y, model(ones), None)
+    total = sum(term.weight * term.loss(term.y_true, term.y_pred) for term in terms)
+    close(total, model.evaluate(ones, y, verbose=0, return_dict=True)["loss"])
+
+
+def test_a_new_thread_is_outside_every_scope():
+    variable = keras.Variable(1.0)
+    with keras.StatelessScope([(variable, 5.0)]):
+        close(internals.outside_any_trace(lambda: variable.value), 1)
+
+
+def test_masks_are_read_and_written():
+    tensor, mask = ops.ones((1, 2, 1)), ops.convert_to_tensor([[True, False]])
+    assert get_mask(tensor) is None
+    assert get_mask(with_mask(tensor, mask)) is mask

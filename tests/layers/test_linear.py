@@ -1,0 +1,95 @@
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers, ops
+
+import kgrad
+from tests.helpers.assertions import close
+from tests.helpers.autodiff import compiled_on_jax, native_gradient, native_weight_gradients
+from tests.helpers.data import LINE_X, LINE_Y, normal
+from tests.helpers.runtime import MODES
+
+
+@pytest.mark.parametrize(
+    ("use_bias", "weights", "loss"), [(False, [53 / 31], 0.5645), (True, [2, -1], 0)]
+)
+def test_the_line_is_fitted(use_bias, weights, loss):
+    half = keras.initializers.Constant(0.5)
+    model = keras.Sequential([kgrad.Linear(1, use_bias=use_bias, kernel_initializer=half)])
+    model.compile(keras.optimizers.SGD(0.01), "mse", steps_per_execution=1)
+    model.fit(
+        np.tile(LINE_X, (1000, 1)),
+        np.tile(LINE_Y, (1000, 1)),
+        batch_size=6,
+        shuffle=False,
+        verbose=0,
+    )
+    close([w.item() for w in model.get_weights()], weights, atol=1e-4)
+    assert model.evaluate(LINE_X, LINE_Y, verbose=0) == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 1e-5), ("float64", 1e-5), ("mixed_float16", 1e-2), ("mixed_bfloat16", 6e-2)],
+)
+@given(
+    shape=st.lists(st.integers(1, 4), min_size=2, max_size=5),
+    units=st.integers(1, 4),
+    use_bias=st.booleans(),
+    activation=st.sampled_from([None, "tanh", "softmax"]),
+)
+def test_values_and_gradients_equal_those_of_dense(
+    dtype, tolerance, shape, units, use_bias, activation
+):
+    x, upstream = normal(*shape), normal(*shape[:-1], units, seed=1)
+    results, weights = [], [normal(shape[-1], units), normal(units)][: 1 + use_bias]
+    for kind in (layers.Dense, kgrad.Linear):
+        layer = kind(units, activation, use_bias, dtype=dtype)
+        layer.build(shape)
+        layer.set_weights(weights)
+
+        def loss(layer=layer):
+            return ops.sum(ops.cast(layer(x), "float32") * ops.convert_to_tensor(upstream))
+
+        y, dx = compiled_on_jax(
+            lambda v, layer=layer: (layer(v), native_gradient(layer, v, upstream))
+        )(x)
+        results.append([y, dx, *native_weight_gradients(layer, loss)])
+    assert results[0][0].dtype == results[1][0].dtype
+    close(results[1], results[0], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_it_trains_to_the_weights_of_dense(mode):
+    trained = []
+    for kind in (layers.Dense, kgrad.Linear):
+        first = kind(
+            4,
+            "tanh",
+            kernel_initializer=keras.initializers.HeNormal(1),
+            bias_initializer="ones",
+            kernel_regularizer="l2",
+            bias_regularizer="l1",
+            activity_regularizer="l2",
+            kernel_constraint=keras.constraints.MaxNorm(1.0),
+            bias_constraint="non_neg",
+        )
+        second = kind(2, kernel_initializer=keras.initializers.HeNormal(2))
+        model = keras.Sequential([keras.Input((None, 3)), first, second])
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse", **MODES[mode])
+        model.fit(
+            normal(7, 5, 3), normal(7, 5, 2), batch_size=4, epochs=2, shuffle=False, verbose=0
+        )
+        trained.append(model.get_weights())
+    close(*trained)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="units=0"):
+        kgrad.Linear(0)
+    layer = kgrad.Linear(2)
+    layer(normal(1, 3))
+    with pytest.raises(ValueError, match="axis -1"):
+        layer(normal(1, 4))

@@ -1,0 +1,75 @@
+"""The layout that CONTRIBUTING.md describes."""
+
+import ast
+
+import kgrad
+from tests.helpers.runtime import ROOT
+
+LEVELS = [
+    ("_backend",),
+    ("_core",),
+    ("_settings", "_display"),
+    ("_models",),
+    ("_graph", "_rules"),
+    ("_operators",),
+    ("ops", "_engine", "_checking", "layers", "regularizers"),
+    ("_queries", "_attributions", "_weights"),
+    ("callbacks", "_export"),
+    ("__init__",),
+]
+LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+
+def imports():
+    """(importing part, imported dotted name) for every import in the package."""
+    for path in (ROOT / "kgrad").rglob("*.py"):
+        part = path.relative_to(ROOT / "kgrad").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((part, prefix + alias.name) for alias in node.names)
+
+
+def test_imports_run_one_way():
+    inner = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("kgrad.")}
+    assert {(a, b) for a, b in inner if a != b and LEVEL[b] >= LEVEL[a]} == set()
+
+
+def test_only_the_backend_imports_a_framework_and_nothing_imports_keras_src():
+    frameworks = {
+        part for part, name in imports() if name.split(".")[0] in ("tensorflow", "jax", "torch")
+    }
+    assert frameworks == {"_backend"}
+    assert [name for _, name in imports() if name.startswith("keras.src")] == []
+
+
+def test_every_class_has_both_names_and_no_module_shadows_a_function():
+    for package in (kgrad.layers, kgrad.callbacks, kgrad.regularizers):
+        assert all(getattr(kgrad, name) is getattr(package, name) for name in package.__all__)
+    for package, folder in ((kgrad, "kgrad"), (kgrad.ops, "kgrad/ops")):
+        assert not {path.stem for path in (ROOT / folder).glob("*.py")} & set(package.__all__)
+
+
+def nodes(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def test_no_test_file_imports_another():
+    imported = [
+        f"{getattr(node, 'module', '')}.{alias.name}"
+        for node in nodes("tests")
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    ]
+    assert [name for name in imported if ".test_" in name] == []
+
+
+def test_arguments_travel_by_name_and_have_named_types():
+    assert "locals" not in {node.id for node in nodes("kgrad") if isinstance(node, ast.Name)}
+    annotations = [
+        ast.unparse(annotation)
+        for node in nodes("kgrad")
+        if (annotation := getattr(node, "annotation", None) or getattr(node, "returns", None))
+    ]
+    assert annotations.count("Any") < 0.1 * len(annotations)

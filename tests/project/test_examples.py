@@ -1,0 +1,57 @@
+"""Runs every example in its short form, and checks what it prints."""
+
+import re
+import runpy
+import sys
+
+import matplotlib.pyplot as plt
+import pytest
+
+from tests.helpers.runtime import BACKEND, ROOT
+
+SERVED = BACKEND != "torch"
+# What each must print, and the files that it must write.
+EXAMPLES = {
+    "attributions": (r"test accuracy: \d", ["attributions.png"]),
+    "burgers": (r"relative L2 error: \d\.\d\de-0[1-9]", ["burgers.png"]),
+    "domain_adversarial": (r"\nreversal: \d.* on faded ones", []),
+    "equilibrium": (r"worst residual in the last batch: \d\.\de-0[4-9]", []),
+    "feedback_alignment": (r"wrong: \['inputs'\]\n.*passed: True", []),
+    "forces": (r"force error, relative: 0\.[0-6]", []),
+    "monotone": (r"factor 100: .* violations [01]?\d\.\d%", ["monotone.png"]),
+    "pushforward": (r"rises most: 8; falls most: 3", []),
+    "quantization": (
+        r"2 bits, trained: (\d+\.\d)" + r".*\n.*exported: \1%" * SERVED,
+        ["saved"] * SERVED,
+    ),
+    "quickstart": (r"bmi +(-?\d\.\d+)" + r" +\1\n" * SERVED, ["saved"] * SERVED),
+    "robustness": (r"Jacobian norm +\d", ["robustness.png"]),
+    "sensitivity_report": (r"per std\n-.*\n(\w+ .*\n){10}", ["sensitivity.png"]),
+    "vanishing": (
+        r"sigmoid: .* vanish at layer 'sigmoid/hidden_\d'.*\ntanh: accuracy [\d.]+%\.\n",
+        ["vanishing.png"],
+    ),
+    "wgan_critic": (r"factor 10: gradient norm [01]\.", []),
+    "wrong_rule": (r"(?s)wrong/w .*WRONG.*trained to w = 0\.00.*trained to w = 1\.710", []),
+}
+
+
+def test_no_example_is_left_out():
+    # `test_distribution.py` runs `multi_worker.py`, in two processes.
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
+        *EXAMPLES,
+        "common",
+        "multi_worker",
+    }
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    plt.close("all")
+    pattern, files = EXAMPLES[name]
+    printed = capsys.readouterr().out
+    assert re.search(pattern, printed), printed
+    assert sorted(path.name for path in tmp_path.iterdir()) == files
