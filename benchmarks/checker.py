@@ -24,11 +24,11 @@ def main() -> None:
     alarms, blunt = 0, 0
     for run in runs:
         report = cases.check_stock_layer(*run)
-        blunt += "sharp check" in str(report)
+        blunt += bool(report.inconclusive)
         if not report.passed:
             alarms += 1
             print(run, report, sep="\n", flush=True)
-    print(f"{alarms} false alarms in {len(runs)} checks; {blunt} had a tensor too flat or rough")
+    print(f"{alarms} false alarms in {len(runs)} checks; {blunt} were inconclusive")
 
     model = keras.Sequential(
         [

@@ -10,6 +10,7 @@ from kgrad._checking.check import check_gradients
 from kgrad._checking.report import GradientCheckError, GradientReport
 from kgrad._export.exporting import export
 from kgrad._queries.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
+from kgrad._queries.of_loss import loss_gradient
 from kgrad._rules.decorator import custom_gradient
 from kgrad.callbacks import GradientMonitor, InputGradient
 from kgrad.layers import (
@@ -68,6 +69,7 @@ __all__ = [
     "jvp",
     "laplacian",
     "layers",
+    "loss_gradient",
     "ops",
     "regularizers",
     "sensitivity",

@@ -1,30 +1,26 @@
 """Grad-CAM (Selvaraju and others, 2017)."""
 
+import dataclasses
+import math
+from collections.abc import Sequence
+
 import keras
 import numpy as np
-from keras import layers, ops, tree
+from keras import ops, tree
 
 from kgrad._attributions.attribution import Attribution
-from kgrad._core.structures import describe
-from kgrad._core.tensors import at_least_float32
-from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._attributions.explaining import Explanation
+from kgrad._attributions.feature_maps import FeatureMap, find_feature_map
+from kgrad._backend import Tensor
+from kgrad._core.linearization import Linearization
+from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
-from kgrad._engine.loop import Batch
+from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
-from kgrad._models.layer_tree import Place, all_layers, places
+from kgrad._models.layer_tree import uses_dtype
+from kgrad._models.preprocessing import view_of
 from kgrad._models.selection import Selection
-from kgrad._operators.table import derive
-
-_CONVOLUTIONS = (
-    *(layers.Conv1D, layers.Conv2D, layers.Conv3D),
-    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
-    *(
-        layers.SeparableConv1D,
-        layers.SeparableConv2D,
-        layers.DepthwiseConv1D,
-        layers.DepthwiseConv2D,
-    ),
-)
+from kgrad._models.targets import class_of
 
 
 def grad_cam(
@@ -33,8 +29,9 @@ def grad_cam(
     *,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -47,8 +44,9 @@ def grad_cam(
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
-        wrt: The layer with the feature map; by default the last convolution to run.
-        target, output, logits: What is differentiated, as in `kgrad.gradient`.
+        wrt: The layer with the feature map: that of a convolution, a transformer's patches or a
+            video's frames. By default the last one that the output depends on.
+        target, output, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -64,72 +62,55 @@ def grad_cam(
         >>> kgrad.grad_cam(model, [[[4.0], [-4.0]]]).values.tolist()
         [[2.0, 0.0]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    query = Query(model, x, selection, batching, default_wrt=_last_convolution)
-    place, spec = query.function.inner_layer(query.source.first), query.survey.point
-    if place is None or tree.is_nested(spec) or not 2 <= len(spec.shape) <= 4:
-        raise ValueError(
-            "`wrt` must name a layer whose output is one feature map, with channels and one to "
-            f"three spatial axes. Received: wrt={wrt!r}, with {describe(spec)} for each example"
-        )
-    channels_first = _data_format(query, place) == "channels_first"
-    rank = len(spec.shape) - 1
-    spatial = tuple(range(1 + channels_first, 1 + channels_first + rank))
-    size = _input_size(query.source.first, rank, channels_first)
+    found: list[FeatureMap] = []
+
+    def with_layer(query: Query, selection: Selection) -> Selection:
+        found.append(find_feature_map(query, selection))
+        names = found[0].names
+        return dataclasses.replace(selection, wrt=names if found[0].by_frame else names[0])
+
+    query = Explanation(model, x, selection, batching, complete=with_layer)
+    function, (features,) = query.function, found
+
+    def arranged(value: Structure) -> Tensor:
+        return features.arrange(value if features.by_frame else {features.names[0]: value})
 
     def kernel(batch: Batch) -> Structure:
-        subject = query.at(batch)
-        gradient = derive(subject, ["gradient"])["gradient"]
-        weights = ops.mean(at_least_float32(gradient), spatial, keepdims=True)
-        return ops.relu(ops.sum(weights * at_least_float32(subject.x), 1 if channels_first else -1))
+        point, run = function.open(batch.x)
 
-    maps = (_resize(step.run(), size) for step in query.steps("grad_cam", kernel, query.capacity()))
-    values = query.collect("Grad-CAM map", maps, int(np.prod(size)))
-    return Attribution(values, query, "Grad-CAM", is_map=True)
+        def score(value: Structure) -> tuple[Tensor, Tensor]:
+            y, head = function.pick(run(value))
+            chosen = function.target.choose(y, head, batch.indices)
+            return function.target.scalar(y, chosen), class_of(y, head, chosen)
 
+        linearized = Linearization(score, point, half=uses_dtype(query.model, "float16"))
+        gradient = arranged(linearized.like_x(linearized.pull([ops.ones_like(linearized.y)])))
+        weights = ops.mean(gradient, tuple(range(1, len(gradient.shape) - 1)), keepdims=True)
+        return ops.relu(ops.sum(weights * arranged(point), -1)), linearized.aux
 
-def _last_convolution(model: keras.Layer, order: list[str]) -> str:
-    convolutions = {
-        place.path
-        for place in places(model)
-        if isinstance(place.layer, _CONVOLUTIONS) and place.repeated_by is None
-    }
-    for path in reversed(order):
-        if path in convolutions:
-            return path if "/" in path else f"{model.name}/{path}"
-    raise ValueError(
-        f"Grad-CAM needs a convolution, and model '{model.name}' runs none. Name a layer that "
-        "gives a feature map with `wrt`, or use `integrated_gradients`."
+    def size_of(x: Structure) -> list[int]:
+        return [tree.flatten(x)[features.source].shape[axis] for axis in features.axes]
+
+    def over_input(step: Step) -> Structure:
+        (maps, classes), size = step.run(), size_of(step.batch.x)
+        return _resize(maps, size, view_of(query.model, size)), classes
+
+    maps = map(over_input, query.steps("grad_cam", kernel, query.capacity(), edit=query.noting))
+    values, classes = query.collect("Grad-CAM map", maps, math.prod(size_of(query.source.first)))
+    return Attribution(
+        values, query, "Grad-CAM", is_map=True, classes=classes, source=features.source
     )
 
 
-def _data_format(query: Query, place: Place) -> str:
-    """That of the layer, else of any layer of the model that has one."""
-    formats = (vars(layer).get("data_format") for layer in [place.layer, *all_layers(query.model)])
-    return next(filter(None, formats), keras.config.image_data_format())
-
-
-def _input_size(x: Data, rank: int, channels_first: bool) -> tuple[int, ...]:
-    shapes = [leaf.shape[1:] for leaf in tree.flatten(x) if leaf is not None]
-    # An input with channels, or else one without them, such as token ids.
-    sizes = [s[1:] if channels_first else s[:-1] for s in shapes if len(s) == rank + 1]
-    sizes = sizes or [shape for shape in shapes if len(shape) == rank]
-    if not sizes:
-        raise ValueError(
-            f"Grad-CAM resizes its map to an input with {rank} spatial axes, and there is none. "
-            f"Reshape outside the model. Received: x={describe(x)}"
+def _resize(maps: np.ndarray, size: Sequence[int], view: list[tuple[float, float]]) -> np.ndarray:
+    """Linear interpolation between cell centres, and zero outside the `view`."""
+    for axis, (length, (start, extent)) in enumerate(zip(size, view), 1):
+        old, centres = maps.shape[axis], (np.arange(length) + 0.5 - start) / extent
+        at = np.clip(centres * old - 0.5, 0, old - 1)
+        shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0) * (
+            np.abs(centres - 0.5) < 0.5
         )
-    return max(sizes, key=lambda size: np.prod(size))
-
-
-def _resize(maps: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Linear interpolation between cell centres. Keras resizes in two dimensions only."""
-    for axis, length in enumerate(size, 1):
-        old = maps.shape[axis]
-        at = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
-        below = at.astype(int)
-        share = (at - below).astype(maps.dtype).reshape(-1, *[1] * (maps.ndim - axis - 1))
-        lower, upper = maps.take(below, axis), maps.take(np.minimum(below + 1, old - 1), axis)
-        maps = lower + share * (upper - lower)
+        maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ shares.astype(maps.dtype), -1, axis)
     return maps

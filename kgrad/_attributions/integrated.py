@@ -8,14 +8,23 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._attributions.attribution import Attribution
+from kgrad._attributions.baselines import NO_BASELINE, baseline_of
+from kgrad._attributions.explaining import Explanation
+from kgrad._attributions.quadrature import gauss_legendre
 from kgrad._attributions.sampling import Neighbourhood, plan
+from kgrad._attributions.text import trimmer
+from kgrad._core.linearization import Linearization
 from kgrad._core.tensors import sum_rows
-from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
+from kgrad._engine.features import check_id_columns
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
-from kgrad._models.inputs import float_dtype
+from kgrad._engine.survey import dry_run
+from kgrad._models.arrays import padded_to
+from kgrad._models.samples import finite_rows
 from kgrad._models.selection import Selection
+from kgrad._models.sites import Site, intercepted
 from kgrad._settings.arguments import require_count
 
 _LARGE_ERROR = 0.05
@@ -25,12 +34,14 @@ def integrated_gradients(
     model: keras.Model,
     x: Data,
     *,
-    baseline: Structure = 0.0,
+    baseline: Structure = NO_BASELINE,
+    baseline_input: Data = None,
     steps: int = 64,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     jit_compile: str | bool = "auto",
@@ -41,10 +52,14 @@ def integrated_gradients(
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
-        baseline: A scalar, one example, or one per row; shaped like `x`, or what `wrt` names.
+        baseline: A scalar, or a value for each channel, for one example or for every row; shaped
+            like `x`, or what `wrt` names. For raw text the default is the padding token, with
+            the special tokens kept.
+        baseline_input: The baseline as data, like `x` or one example of it. The model carries it
+            to `wrt`, so this is how to start from a token.
         steps: The number of Gauss-Legendre points on the straight path.
         batch_size: The points, over all rows, that are evaluated at once.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         verbose, jit_compile: As in `kgrad.gradient`. To read part of a data set, slice it.
 
     Returns:
@@ -56,45 +71,60 @@ def integrated_gradients(
         array([[1., 9.]], dtype=float32)
     """
     steps = require_count("steps", steps)
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, None, jit_compile))
-    start = query.per_row("baseline", baseline)
-    rows, group = plan(query, steps)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
+    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, None, jit_compile))
+    query.rows.require_own_rows(query.model, "An integrated gradient")
+    _require_unchained(query)
+    start, is_data = baseline_of(query, baseline, baseline_input)
+    trim = trimmer(query)
+    # The batches are sized for what is left of the first rows.
+    sample = Batch(finite_rows(query.source.first, 2), argument=[])
+    rows, group = plan(query, steps, query.survey_of(trim(sample).x) if trim else query.survey)
     # The last group is filled up with points of no weight.
-    alphas, weights = _quadrature(steps)
-    spare, dtype = -steps % group, float_dtype(query.model)
+    alphas, weights = gauss_legendre(steps)
+    spare, dtype = -steps % group, query.dtype
     alphas = np.pad(alphas, (0, spare), "edge").astype(dtype).reshape(-1, group)
     weights = np.pad(weights, (0, spare)).astype(dtype).reshape(-1, group)
 
     def kernel(batch: Batch) -> Structure:
         alphas, weights = batch.shared
         around = Neighbourhood(query, batch, skip_affine=True)
-        origin = around.enter(batch.argument)
+        begins = around.leaves_at(batch.argument) if is_data else batch.argument
+        origin = around.enter(begins)
         path = [
             begin + ops.reshape(alphas, (-1, *[1] * len(end.shape))) * (end - begin)
             for begin, end in zip(origin, around.center)
         ]
         gradients = around.leave(around.mean_gradient(path, weights))
-        shares = [
-            g * (end - begin) for g, end, begin in zip(gradients, around.leaves, batch.argument)
-        ]
+        shares = [g * (end - begin) for g, end, begin in zip(gradients, around.leaves, begins)]
         totals = [sum(sum_rows(f(share)) for share in shares) for f in (lambda s: s, ops.abs)]
-        return shares, totals, (around.value, around.value_at(origin))
+        return shares, totals, (around.value, around.value_at(origin), around.explained_class)
 
     errors: list[np.ndarray] = []
 
     def integrate(step: Step) -> Structure:
-        shares, totals, (end, begin) = step.run(alphas[0], weights[0])
+        shares, totals, (end, begin, classes) = step.run(alphas[0], weights[0])
         for pair in zip(alphas[1:], weights[1:]):
             shares, totals = tree.map_structure(np.add, (shares, totals), step.run(*pair)[:2])
         delta = totals[0] - (end - begin)
         # Where the shares cancel, or the target is large, a small change is no yardstick.
         scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
         errors.append(np.sum(np.abs(delta) > _LARGE_ERROR * scale))
-        return query.like_point(shares), delta
+        if trim:
+            shares = [
+                padded_to(share, spec.shape)
+                for share, spec in zip(shares, query.survey.point_specs)
+            ]
+        return query.like_point(shares), delta, classes
 
-    results = map(integrate, query.steps("integrated_gradients", kernel, rows, start))
-    values, delta = query.collect("integrated gradient", results, query.survey.point_size)
+    def edit(batch: Batch) -> Batch:
+        return trim(query.noting(batch)) if trim else query.noting(batch)
+
+    results = map(
+        integrate, query.steps(("integrated", is_data), kernel, rows, start, width=steps, edit=edit)
+    )
+    values, delta, classes = query.collect("integrated gradient", results, query.survey.point_size)
+    check_id_columns(query, values)
     if inexact := sum(errors):
         warnings.warn(
             f"In {inexact} of {len(delta)} rows the integrated gradients miss the change of the "
@@ -102,10 +132,41 @@ def integrated_gradients(
             "or a rule that is not the true gradient, leaves an error at any number of steps.",
             stacklevel=2,
         )
-    return Attribution(values, query, "integrated gradient", delta=delta)
+    return Attribution(values, query, "integrated gradient", delta=delta, classes=classes)
 
 
-@functools.lru_cache(8)
-def _quadrature(steps: int) -> tuple[np.ndarray, np.ndarray]:
-    nodes, weights = np.polynomial.legendre.leggauss(steps)
-    return (nodes + 1) / 2, weights / 2
+def _require_unchained(query: Query) -> None:
+    """Shares of two places on one way through the model would count the same change twice."""
+    function, chained = query.function, []
+
+    def examine(x: Structure) -> None:
+        point, run = function.open(x)
+        inner = [site for site in function.sites(x) if site.place]
+
+        def output_of(site: Site, value: Structure) -> tuple[Structure, None]:
+            results = []
+            with intercepted([site], lambda _, result: results.append(result) or result):  # type: ignore[func-returns-value]
+                run(value)
+            return results[0], None
+
+        for site in inner:
+            linearized = Linearization(functools.partial(output_of, site), point)
+            linearized.pull([ops.ones_like(y) for y in linearized.outputs])
+            reached = linearized.like_x([True] * len(linearized.inputs), drop_unconnected=True)
+            chained.extend(
+                (name, site.name)
+                for name in reached
+                if name != site.name and any(tree.flatten(reached[name]))
+            )
+
+    def find() -> list[tuple[str, str]]:
+        dry_run(examine, query.source.first, query.intake)
+        return chained
+
+    if isinstance(function.wrt, tuple) and (
+        found := query.remember(("chained", function.wrt), find)
+    ):
+        raise ValueError(
+            f"'{found[0][1]}' is computed from '{found[0][0]}', so their shares would count one "
+            f"change twice. Keep one of them. Received: wrt={list(function.wrt)}"
+        )

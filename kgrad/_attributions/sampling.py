@@ -11,15 +11,20 @@ from kgrad._core.structures import replace_leaves
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch
+from kgrad._engine.memory import rows_within_budget
 from kgrad._engine.query import Query
+from kgrad._engine.survey import Survey
 from kgrad._models.function import ForwardPass
 from kgrad._models.layer_tree import uses_dtype
+from kgrad._models.targets import class_of
 from kgrad._operators.leading_affine import LeadingAffine
 
 
-def plan(query: Query, points_per_row: int) -> tuple[int, int]:
+def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tuple[int, int]:
     """How many rows, and how many points of each, go into one batch."""
-    capacity = 1 if query.fixed_rows else query.capacity()
+    capacity = query.batching.batch_size or rows_within_budget((survey or query.survey).activations)
+    if not query.is_free:
+        return capacity, 1
     groups = -(-points_per_row // capacity)
     group = -(-points_per_row // groups)
     return max(1, capacity // group), group
@@ -50,10 +55,16 @@ class Neighbourhood:
         y, head = self._function.pick(self._runner(1)(self.center))
         # "predicted" is settled here, and then holds for every other point.
         self._chosen = query.function.target.choose(y, head, batch.indices)
+        self.explained_class = class_of(y, head, self._chosen)
         self.value = query.function.target.scalar(y, self._chosen)
 
     def enter(self, leaves: list[Tensor]) -> list[Tensor]:
         return [self._split.affine(leaves[0])] if self._split else leaves
+
+    def leaves_at(self, x: Structure) -> list[Tensor]:
+        """The value of each leaf at other data."""
+        point = tree.flatten(self._function.open(x)[0])
+        return [at_least_float32(point[at]) for at in self._positions]
 
     def leave(self, gradients: list[Tensor]) -> list[Tensor]:
         return self._affine.pull(gradients) if self._split else gradients

@@ -7,15 +7,17 @@ import keras
 import numpy as np
 from keras import tree
 
+from kgrad._attributions.explaining import Explanation
+from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix
-from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._display import plots
 from kgrad._display.plots import Axes
 from kgrad._display.tables import html_table, printable, text_table
 from kgrad._engine import features
 from kgrad._engine.batching import Batching
+from kgrad._engine.features import warn_of_id_columns
 from kgrad._engine.loop import Batch
-from kgrad._engine.query import Query
 from kgrad._engine.results import count_non_finite_rows, warn_non_finite
 from kgrad._models.selection import Selection
 from kgrad._operators.table import derive
@@ -71,8 +73,9 @@ def sensitivity(
     feature_names: Sequence[str] | None = None,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -87,7 +90,7 @@ def sensitivity(
         model, x: A built model, and whatever `model.predict` takes.
         feature_names: A name for each entry of an example that has a derivative. By default they
             come from a DataFrame's columns or a dict's keys.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -98,18 +101,11 @@ def sensitivity(
         >>> kgrad.sensitivity(model, [[0.0], [4.0]], feature_names=["dose"]).to_dict()
         {'dose': {'mean': -3.0, 'mean_abs': 3.0, 'per_std': 6.0}}
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
+    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     specs, groups = tree.flatten(query.survey.point), features.feature_names(query)
-    names = [name for spec, group in zip(specs, groups) if spec is not None for name in group]
+    names = features.entry_names(query, feature_names)
     missing = [group[0] for spec, group in zip(specs, groups) if spec is None]
-    if feature_names is not None:
-        if isinstance(feature_names, str) or len(feature_names) != len(names):
-            raise ValueError(
-                f"`feature_names` must list a name for each of the {len(names)} features that have "
-                f"a derivative. Received: feature_names={feature_names!r:.200}"
-            )
-        names = [str(name) for name in feature_names]
     if repeated := [name for name, n in collections.Counter(names + missing).items() if n > 1]:
         raise ValueError(
             f"Features need distinct names; pass `feature_names`. Received twice: {repeated}"
@@ -125,6 +121,11 @@ def sensitivity(
 
     sums, origin, rows, bad_rows = np.zeros((4, len(names))), None, 0, 0
     for step in query.steps("sensitivity", kernel, query.capacity()):
+        if query.survey_of(step.batch.x).point_specs != query.survey.point_specs:
+            raise ValueError(
+                "`sensitivity` needs the same features in every row, but the batches of `x` differ "
+                f"in shape. Pad them alike. Received a batch of {describe(step.batch.x)}"
+            )
         gradient, point = (array.astype("float64") for array in step.run())
         # Measured from the first row, the sum of squares keeps its precision.
         origin = point[0].copy() if origin is None else origin
@@ -133,6 +134,8 @@ def sensitivity(
         rows, bad_rows = rows + step.rows, bad_rows + count_non_finite_rows([gradient])
     warn_non_finite("gradient", bad_rows, rows)
     mean, mean_abs, shift, square = sums / rows
+    ends = np.cumsum([spec.size for spec in query.survey.point_specs])
+    warn_of_id_columns(query, np.split(mean_abs != 0, ends[:-1]), given=names, any_model=True)
     per_std = mean_abs * np.sqrt(np.maximum(square - shift**2, 0))
     table = {
         name: dict(zip(_KEYS, map(float, numbers)))

@@ -5,14 +5,14 @@ import numpy as np
 from keras import ops
 
 from kgrad._attributions.attribution import Attribution
+from kgrad._attributions.explaining import Explanation
 from kgrad._attributions.sampling import Neighbourhood, plan
 from kgrad._backend import Tensor
 from kgrad._core.tensors import as_matrix, split_axis
-from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
+from kgrad._engine.features import check_id_columns
 from kgrad._engine.loop import Batch, Step
-from kgrad._engine.query import Query
-from kgrad._models.inputs import float_dtype
 from kgrad._models.selection import Selection
 from kgrad._settings.arguments import require_count, require_number
 
@@ -26,8 +26,9 @@ def smoothgrad(
     seed: int | None = None,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -42,7 +43,7 @@ def smoothgrad(
             (largest entry minus smallest, per input). Where that range is zero, it is absolute.
         seed: Seeds the noise, which then does not depend on `batch_size` or the back end.
         batch_size: The copies, over all rows, that are evaluated at once.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -54,10 +55,10 @@ def smoothgrad(
         [[3.0, 3.0]]
     """
     samples, noise = require_count("samples", samples), require_number("noise", noise, minimum=0)
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
+    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     rows, group = plan(query, samples)
-    size, dtype = query.survey.point_size, float_dtype(query.model)
+    dtype = query.dtype
     entropy = np.random.randint(2**31) if seed is None else require_count("seed", seed, minimum=0)
 
     def kernel(batch: Batch) -> Structure:
@@ -65,24 +66,29 @@ def smoothgrad(
         around = Neighbourhood(query, batch)
         offsets = split_axis(draws, 2, around.leaves)
         points = [leaf + offset * _range(leaf) for leaf, offset in zip(around.leaves, offsets)]
-        return around.mean_gradient(points, weights)
+        return around.mean_gradient(points, weights), around.explained_class
 
     def average(step: Step) -> Structure:
         # A generator for each row, so that its noise is the same however the rows are batched.
         sources = [np.random.default_rng([entropy, step.start + row]) for row in range(step.rows)]
+        size = query.survey_of(step.batch.x).point_size
         parts: list[np.ndarray] = []
         for done in range(0, samples, group):
             draws = np.zeros((group, step.padded_rows, size), dtype)
             for row, source in enumerate(sources):
                 draws[:, row] = noise * source.standard_normal((group, size), "float32")
             weights = (np.arange(done, done + group) < samples).astype(dtype) / samples
-            part = step.run(draws, weights)
+            part, classes = step.run(draws, weights)
             parts = [np.add(*pair) for pair in zip(parts, part)] if parts else part
-        return query.like_point(parts)
+        return query.like_point(parts), classes
 
-    results = map(average, query.steps("smoothgrad", kernel, rows))
+    results = map(
+        average, query.steps("smoothgrad", kernel, rows, width=samples, edit=query.noting)
+    )
     name = "smoothed gradient" if noise else "gradient"
-    return Attribution(query.collect(name, results, size), query, name)
+    values, classes = query.collect(name, results, query.survey.point_size)
+    check_id_columns(query, values)
+    return Attribution(values, query, name, classes=classes)
 
 
 def _range(leaf: Tensor) -> Tensor:

@@ -9,11 +9,14 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
+from kgrad._backend.keras_internals import Scope
+
 Tensor = Any
 FlatFunction = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
 Pullback = Callable[[list[Tensor | None]], list[Tensor | None]]
 FlatRule = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
 Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], list[Any]], Any]
+Flat = Callable[[list[Tensor]], list[Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -58,6 +61,71 @@ class Backend(abc.ABC):
     def batch_budget(self) -> int:
         """How many numbers one batch's forward pass should hold, for speed and bounded memory."""
         return 2**25
+
+    def has_float64(self) -> bool:
+        """Whether a tensor can hold it."""
+        return True
+
+    def brief_program(self) -> Program:
+        """A `program` for what runs only a few times, and is not worth compiling."""
+
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            with Scope(), self.freeze_randomness()():
+                return fn(
+                    [
+                        keras.ops.convert_to_tensor(a, a.dtype.name)
+                        if a.dtype.kind == "f"
+                        else keras.ops.convert_to_tensor(a)
+                        for a in arrays
+                    ]
+                )
+
+        return run
+
+    @abc.abstractmethod
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which float32 products keep all their bits, where a GPU would use TF32."""
+
+    @abc.abstractmethod
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        """The positions of the `tensors` that reach a result of `fn` by way of Python code.
+
+        A `stop_gradient` after that code cuts the way; one before it does, unless `past_stops`.
+        `None` if `fn` reads values that cannot be followed.
+        """
+
+    def host_reads(self) -> contextlib.AbstractContextManager[list[Any]]:
+        """Lists the reads of tensors into Python that autodiff would pass over in silence."""
+        return contextlib.nullcontext([])
+
+    def loses_upstream(
+        self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]
+    ) -> bool | None:
+        """Whether `pulled = pull(upstreams)` depends on them in a way that autodiff cannot see.
+
+        `None` if there is no graph to read, and so the values can tell.
+        """
+        return None
+
+    def unchecked(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a missing derivative counts as zero, for the checker to find."""
+        return contextlib.nullcontext()
+
+    def without_remat(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which `keras.remat(f)` is `f`, where it would hide the inside of `f`."""
+        return contextlib.nullcontext()
+
+    def is_remat(self, value: object) -> bool:
+        """Whether `value` is such a wrapper, made earlier around its `__wrapped__`."""
+        return False
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """`tensor`, in a form that a rule made here may close over."""
+        return tensor
+
+    def current_trace(self) -> object:
+        """Differs inside a compiled `cond`, loop or function, whose tensors cannot be taken out."""
+        return None
 
     def read(self, variable: keras.Variable) -> Tensor:
         """The variable's present value as a tensor that a later assignment leaves alone."""

@@ -1,6 +1,8 @@
 """The primitives on JAX."""
 
+import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +13,24 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from kgrad._backend.interface import Backend, FlatFunction, FlatRule, Program, Pullback, Tensor
-from kgrad._backend.keras_internals import Scope, in_symbolic_scope, scoped_value, stored_value
+from kgrad._backend import jax_dataflow
+from kgrad._backend.interface import (
+    Backend,
+    Flat,
+    FlatFunction,
+    FlatRule,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.keras_internals import (
+    Scope,
+    float64_is_honoured,
+    in_symbolic_scope,
+    scoped_value,
+    stored_value,
+)
+from kgrad._backend.shared_setting import replaced, shared
 
 # XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
 _MAX_CPU_RANK = 6
@@ -79,7 +97,9 @@ class JaxBackend(Backend):
 
         def backward(saved: Any, upstreams: list[Tensor]) -> Any:
             attached, consts = saved
-            found = iter(jax.core.eval_jaxpr(jaxpr, consts, *upstreams, *attached))
+            # JAX's complex gradients are the conjugates of the other frameworks'.
+            gradients = jax.core.eval_jaxpr(jaxpr, consts, *map(jnp.conj, upstreams), *attached)
+            found = map(jnp.conj, gradients)
             # Adding zero tells a rule's own zeros from those that JAX fills in.
             return [None if skip else jnp.add(next(found), 0) for skip in missing], None, None
 
@@ -137,6 +157,36 @@ class JaxBackend(Backend):
     def batch_budget(self) -> int:
         # On a CPU, convolutions slow down by half once a batch outgrows the cache.
         return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
+
+    def brief_program(self) -> Program:
+        return self.program(jit=True)  # Eagerly, each op would be compiled on its own.
+
+    def has_float64(self) -> bool:
+        return float64_is_honoured()
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return jax_dataflow.hidden_sources(fn, tensors, by_stops=False)
+
+    def loses_upstream(
+        self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]
+    ) -> bool | None:
+        return bool(jax_dataflow.hidden_sources(pull, upstreams, by_stops=True))
+
+    def without_remat(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("remat", lambda: replaced(jax, "checkpoint", lambda f, **_: f))
+
+    def is_remat(self, value: object) -> bool:
+        if not inspect.isfunction(value) or not hasattr(value, "__wrapped__"):
+            return False
+        inner = [cell.cell_contents for cell in value.__closure__ or ()]
+        return any(inspect.isfunction(f) and f.__code__.co_name == "fun_remat" for f in inner)
+
+    def current_trace(self) -> object:
+        with jax.extend.core.take_current_trace() as trace:
+            return trace
 
     def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
         jax.eval_shape(lambda tensors: fn(tensors), arrays)

@@ -1,15 +1,37 @@
 """Undocumented Keras behaviour that kgrad relies on; `tests/backend` pins it."""
 
 import concurrent.futures
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
 
 Tensor = Any
 Result = TypeVar("Result")
+
+#: The attributes by which layers choose fused kernels, and the values that avoid those.
+UNFUSED = {"use_cudnn": False, "_flash_attention": False}
+#: Set by `keras.RematScope`.
+REMAT_MODE = "_remat_mode"
+#: What calling, compiling, training or saving writes on a layer, with no effect on its outputs.
+BOOKKEEPING = {
+    *("built", "build", "quantize", "_called", "_build_shapes_dict", "_path", "_parent_path"),
+    *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth", "_operations_by_depth"),
+    *("_losses", "_loss_ids", "_losses_override", "_metrics", "_tracker", "_lock"),
+    *("compiled", "loss", "optimizer", "history", "steps_per_execution", "_steps_per_execution"),
+    *("train_function", "test_function", "predict_function", "_jit_compile", "_run_eagerly"),
+    *("stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch", "_initial_step"),
+    *("_loss_tracker", "_compile_loss", "_compile_metrics", "_compile_config"),
+    *("_compiled_trainable_state", "_eval_epoch_iterator", "_distribute_strategy"),
+    *("_jax_state", "_jax_state_synced", "_torch_params"),
+    *("_trainable_variable_shardings", "_non_trainable_variable_shardings"),
+    *("_optimizer_variable_shardings", "_metrics_variable_shardings"),
+    *(["training"] if keras.config.backend() == "torch" else []),
+    *("_tracked", "_saved_model_inputs_spec", "_saved_model_args_spec", "_saved_model_kwargs_spec"),
+}
 
 
 class Scope(keras.StatelessScope):
@@ -51,6 +73,10 @@ class Scope(keras.StatelessScope):
         """The assigned values and the added losses."""
         return [self.state_mapping[key] for key in self._assigned], list(self.losses)
 
+    @property
+    def assigned(self) -> list[keras.Variable]:
+        return list(self._assigned.values())
+
     def replay(self, effects: tuple[list[Tensor], list[Tensor]] | None = None) -> None:
         """After leaving the scope, apply its effects, or the given stand-ins for them."""
         values, losses = effects or self.effects()
@@ -87,6 +113,16 @@ def call_without_node(layer: keras.Layer, call: Callable[[], Any]) -> Any:
 def stored_value(variable: keras.Variable) -> Tensor | None:
     """The variable's own storage: `None` before initialisation and while JAX's `fit` holds it."""
     return variable._value
+
+
+@contextlib.contextmanager
+def unlocked(layer: keras.Layer) -> Iterator[None]:
+    """Lets a built layer add weights."""
+    layer._tracker.unlock()
+    try:
+        yield
+    finally:
+        layer._tracker.lock()
 
 
 def direct_sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -157,6 +193,12 @@ def shallow_copy(loss: keras.Loss) -> keras.Loss:
     return twin
 
 
+def compiled_loss_arguments(model: keras.Model) -> tuple[Any, Any]:
+    """The `loss` and `loss_weights` that `compile` was given."""
+    compiled = getattr(model, "_compile_loss", None)
+    return (None, None) if compiled is None else (compiled._user_loss, compiled._user_loss_weights)
+
+
 def outside_any_trace(action: Callable[[], Result]) -> Result:
     """Run `action` eagerly. Keras's scopes and the frameworks' traces all belong to a thread."""
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
@@ -169,3 +211,10 @@ def serialize_shared(model: keras.Layer) -> dict[str, Any]:
     # Keras marks the first use when it meets the second, by which time this dict has been copied.
     config["shared_object_id"] = id(model)
     return config
+
+
+def float64_is_honoured() -> bool:
+    """Whether Keras's ops keep float64. On JAX and torch they do so only when told to."""
+    if keras.backend.result_type("float64", "float64") != "float64":
+        return False
+    return "float64" in str(keras.ops.add(*[keras.ops.ones((), "float64")] * 2).dtype)

@@ -1,17 +1,20 @@
 """The primitives on TensorFlow."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kgrad._backend import tensorflow_dataflow, tensorflow_gradients
 from kgrad._backend import tensorflow_internals as internals
 from kgrad._backend.interface import (
     Backend,
+    Flat,
     FlatFunction,
     FlatRule,
     Function,
@@ -20,6 +23,7 @@ from kgrad._backend.interface import (
     Tensor,
 )
 from kgrad._backend.keras_internals import Scope
+from kgrad._backend.shared_setting import replaced, shared
 
 _CONTROL_FLOW = {
     *("While", "StatelessWhile", "If", "StatelessIf"),
@@ -32,18 +36,20 @@ class TensorFlowBackend(Backend):
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
+        tensorflow_gradients.install()
         # Copies, so that a primal which `fn` also closes over counts as a constant there.
         copies = [tf.identity(primal) for primal in primals]
         sources = copies + [_local(variable.value) for variable in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            outputs, aux = fn(copies)
+            with internals.flagged("recording"):
+                outputs, aux = fn(copies)
             # The tape overwrites the upstream of a tensor that is listed twice.
             targets = [tf.identity(output) for output in outputs]
 
         def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
             live = [index for index, upstream in enumerate(upstreams) if upstream is not None]
-            with internals.differentiable_resize_gradients():
+            with internals.flagged("pulling"):
                 gradients = tape.gradient(
                     [targets[i] for i in live], sources, [upstreams[i] for i in live]
                 )
@@ -66,9 +72,14 @@ class TensorFlowBackend(Backend):
                 ]
                 return rule(_once_computed(primals, dense), attached) + [None] * len(outputs)
 
-            return [tf.identity(tensor) for tensor in tensors[len(primals) :]], gradient
+            results = tensors[len(primals) :]
+            if internals.in_vectorized_map():
+                results = _lost_rule_refused(tensors[: len(primals)], results)
+            return [tf.identity(tensor) for tensor in results], gradient
 
-        attached.extend(identity(*primals, *map(tf.stop_gradient, outputs)))
+        attached.extend(
+            identity(*primals, *(tf.stop_gradient(y, tensorflow_dataflow.DETACH) for y in outputs))
+        )
         return list(attached)
 
     def finish_first(self, tensor: Tensor) -> Tensor:
@@ -107,6 +118,7 @@ class TensorFlowBackend(Backend):
             if key not in graphs:
                 function = tf.function(stateless, autograph=False, jit_compile=jit)
                 graphs[key] = function.get_concrete_function(*tensors)
+                internals.release_rules(graphs[key].graph)
             return graphs[key](*tensors)
 
         return run
@@ -125,6 +137,37 @@ class TensorFlowBackend(Backend):
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("tf32", _without_tf32)
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return tensorflow_dataflow.traced_host_sources(fn, tensors)
+
+    def loses_upstream(
+        self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]
+    ) -> bool | None:
+        if tf.executing_eagerly():
+            return None
+        return bool(tensorflow_dataflow.hidden_sources(upstreams, pulled, by_stops=True))
+
+    def unchecked(self) -> contextlib.AbstractContextManager[Any]:
+        return internals.flagged("unchecked")
+
+    def without_remat(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("remat", lambda: replaced(tf, "recompute_grad", lambda f: f))
+
+    def is_remat(self, value: object) -> bool:
+        return internals.is_recomputed(value)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        # The backward pass of a `cond` can reach only the tensors of its own branch.
+        if tf.executing_eagerly() or not tf.is_symbolic_tensor(tensor):
+            return tensor
+        return tensor if tensor.graph is tf.compat.v1.get_default_graph() else tf.identity(tensor)
+
+    def current_trace(self) -> object:
+        return tf.compat.v1.get_default_graph()
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         shareable = isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64)
@@ -169,6 +212,28 @@ def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]
         return [tf.identity(tensor) for tensor in tensors]
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+def _lost_rule_refused(primals: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    """Vectorising drops a rule. A gradient then runs into this zero, which raises."""
+    message = (
+        "`ops.vectorized_map` on TensorFlow drops custom gradient rules. Call the function on the "
+        "whole batch, or use `ops.map`."
+    )
+    nothing = sum(tf.reduce_sum(tf.cast(tf.reshape(p, [-1])[:0], "float32")) for p in primals)
+    internals.vectorize_prevent_gradient()
+    wire = tf.raw_ops.PreventGradient(input=nothing, message=message)
+    return [output + tf.cast(wire, output.dtype) for output in outputs]
+
+
 def _dense(gradient: Any, like: Tensor) -> Tensor | None:
     """Densify the `IndexedSlices` that a gather leaves, and restore the static shape."""
     if gradient is None:
@@ -206,11 +271,8 @@ def _loop(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
 
 def _vectorized(fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
     def vectorize(start: Any, size: int) -> Tensor:
-        internals.flags.vectorizing = True
-        try:
+        with internals.flagged("vectorizing"):
             return internals.inline_vectorized_range(lambda index: fn(start + index), size)
-        finally:
-            internals.flags.vectorizing = False
 
     if count <= chunk:
         return vectorize(0, count)

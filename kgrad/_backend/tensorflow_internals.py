@@ -1,29 +1,58 @@
-"""Private TensorFlow names that kgrad relies on; `tests/backend` pins each."""
+"""Private TensorFlow names that kgrad relies on; `tests/backend` pins each.
+
+Each is looked up when it is needed, so one that has moved breaks only what needs it.
+"""
 
 import contextlib
 import functools
+import importlib
+import inspect
+import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.ops import _gradient_registry
-from tensorflow.python.ops.parallel_for.control_flow_ops import _pfor_impl
 
-Tensor = Any
+from kgrad._backend.interface import Tensor
 
 
 class _Flags(threading.local):
     #: Whether one of kgrad's pullbacks is running.
     pulling = False
+    #: Whether one of its forward passes is.
+    recording = False
     vectorizing = False
+    unchecked = False
 
 
 flags = _Flags()
 
 
+@contextlib.contextmanager
+def flagged(name: str) -> Iterator[None]:
+    before = getattr(flags, name)
+    setattr(flags, name, True)
+    try:
+        yield
+    finally:
+        setattr(flags, name, before)
+
+
+def _private(module: str, name: str, purpose: str) -> Any:
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (AttributeError, ImportError) as error:
+        raise NotImplementedError(
+            f"To {purpose}, kgrad needs `{module}.{name}`, which TensorFlow {tf.__version__} does "
+            "not have. Upgrade kgrad, or install an earlier TensorFlow."
+        ) from error
+
+
 def under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
+    name = "__internal__.get_enclosing_xla_context"
+    return _private("tensorflow", name, "compile loops and warnings")() is not None
 
 
 def inline_vectorized_range(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
@@ -32,45 +61,57 @@ def inline_vectorized_range(fn: Callable[[Tensor], Tensor], count: int) -> Tenso
     Under XLA the public function wraps its work in a nested function. Differentiating that makes
     its inputs compile-time constants, so a training step recompiles for every new value.
     """
-    return _pfor_impl(fn, count, fallback_to_while_loop=True, warn=False)
+    pfor = _private(
+        "tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl", "vectorise"
+    )
+    return pfor(fn, count, fallback_to_while_loop=True, warn=False)
 
 
-@contextlib.contextmanager
-def differentiable_resize_gradients() -> Iterator[None]:
-    """On this thread, take the gradient of image resizing with ops that have gradients too.
-
-    TensorFlow declares its own bilinear one non-differentiable, which silently zeroes second
-    derivatives. Outside this context, gradients are TensorFlow's own.
-    """
-    before, flags.pulling = flags.pulling, True
-    try:
-        yield
-    finally:
-        flags.pulling = before
+def in_vectorized_map() -> bool:
+    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope()
 
 
-def _resize_gradient(name: str, original: Any, op: Any, upstream: Tensor) -> list[Tensor | None]:
-    if not flags.pulling:
-        return original(op, upstream)
-    image = op.inputs[0]
+@functools.cache
+def vectorize_prevent_gradient() -> None:
+    """Without a vectorised form, the op would make `tf.vectorized_map` fall back to a loop."""
+    module, purpose = "tensorflow.python.ops.parallel_for.pfor", "use a rule in `vectorized_map`"
+    register, wrap = (_private(module, name, purpose) for name in ("RegisterPFor", "wrap"))
 
-    def matrix(axis: int) -> Tensor:
-        # Resizing is linear and separable, so resizing the identity gives its matrix on one axis.
-        old, new = tf.shape(image)[axis], tf.shape(upstream)[axis]
-        resized = getattr(tf.raw_ops, name)(
-            images=tf.eye(old)[None, :, None, :],
-            size=[new, 1],
-            align_corners=op.get_attr("align_corners"),
-            half_pixel_centers=op.get_attr("half_pixel_centers"),
+    def convert(op: Any) -> Any:
+        return wrap(
+            tf.raw_ops.PreventGradient(input=op.stacked_input(0), message=op.get_attr("message")),
+            True,
         )
-        return tf.cast(resized[0, :, 0, :], upstream.dtype)
 
-    rows = tf.einsum("nyxc,yh->nhxc", upstream, matrix(1))
-    gradient = tf.cast(tf.einsum("nhxc,xw->nhwc", rows, matrix(2)), image.dtype)
-    gradient.set_shape(image.shape)
-    return [gradient, None]
+    with contextlib.suppress(AssertionError):  # It has one by now.
+        register("PreventGradient")(convert)
 
 
-for _name in ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"):
-    _entry = _gradient_registry._registry[_name]
-    _entry["type"] = functools.partial(_resize_gradient, _name, _entry["type"])
+def wrap_numpy_function(wrapper: Callable[..., Any]) -> None:
+    """Route `tf.numpy_function` through `wrapper(original, function, inputs, ...)`."""
+    module = "tensorflow.python.ops.script_ops"
+    original = _private(module, "py_func_common", "see a call of NumPy")
+    vars(sys.modules[module])["py_func_common"] = functools.partial(wrapper, original)
+
+
+def gradient_registry() -> dict[str, dict[str, Any]]:
+    """By the type of an op, an entry whose "type" is its gradient function."""
+    module = "tensorflow.python.framework.ops"
+    return _private(module, "_gradient_registry._registry", "correct TensorFlow's own gradients")
+
+
+def release_rules(graph: tf.Graph) -> None:
+    """Forget a finished graph's rules. TensorFlow would keep them, and their layers, for ever."""
+    with contextlib.suppress(NotImplementedError):
+        registry = gradient_registry()
+        for op in graph.get_operations():
+            if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+                name = op.get_attr("_gradient_op_type").decode()
+                if name.startswith("CustomGradient"):
+                    registry.pop(name, None)
+
+
+def is_recomputed(value: object) -> bool:
+    """Whether `value` came from `tf.recompute_grad`."""
+    inner = getattr(value, "__dict__", {}).get("_f")
+    return inspect.isfunction(inner) and inner.__code__.co_qualname.startswith("recompute_grad.")

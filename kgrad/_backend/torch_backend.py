@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kgrad._backend import torch_dataflow
 from kgrad._backend.interface import (
     Backend,
+    Flat,
     FlatFunction,
     FlatRule,
     Function,
@@ -21,6 +23,7 @@ from kgrad._backend.interface import (
     Tensor,
 )
 from kgrad._backend.keras_internals import Scope
+from kgrad._backend.shared_setting import shared
 
 
 class _Identity(torch.autograd.Function):
@@ -50,7 +53,7 @@ class TorchBackend(Backend):
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
         # `evaluate` and `predict` switch gradients off; fused attention has no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with torch.enable_grad(), shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)):
             copies = [
                 primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
                 for primal in primals
@@ -111,19 +114,30 @@ class TorchBackend(Backend):
         # A forward pass may assign its state in place.
         return variable.value if variable.trainable else variable.value.clone()
 
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("tf32", _without_tf32)
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return torch_dataflow.nudged_host_sources(fn, tensors, past_stops)
+
+    def host_reads(self) -> contextlib.AbstractContextManager[list[Any]]:
+        return torch_dataflow.HostReads()
+
     def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         # Keras's `Dropout` without a seed draws from torch's generator, not from its own state.
-        generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-        frozen = [generator.get_state() for generator in generators]
+        devices = [
+            torch,
+            *(device for device in (torch.cuda, torch.xpu) if device.is_initialized()),
+        ]
+        devices += [torch.mps] * torch.backends.mps.is_available()
+        frozen = [device.get_rng_state() for device in devices]
 
         @contextlib.contextmanager
         def replay() -> Iterator[None]:
             with contextlib.ExitStack() as stack:
-                for generator, state in zip(generators, frozen):
-                    stack.callback(generator.set_state, generator.get_state())
-                    generator.set_state(state)
+                for device, state in zip(devices, frozen):
+                    stack.callback(device.set_rng_state, device.get_rng_state())
+                    device.set_rng_state(state)
                 yield
 
         return replay
@@ -136,6 +150,16 @@ class TorchBackend(Backend):
     def untraced(self, function: Function) -> Function:
         # `torch.compile` cannot differentiate twice.
         return cast(Function, functools.wraps(function)(torch.compiler.disable(function)))
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        cudnn = torch.backends.cudnn
+        for kind in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = "ieee"
+        yield
 
 
 BACKEND = TorchBackend()

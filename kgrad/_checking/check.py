@@ -1,14 +1,19 @@
 """`check_gradients`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
+from kgrad._backend import native
 from kgrad._checking.comparison import Comparison
 from kgrad._checking.report import GradientCheckError, GradientReport
 from kgrad._checking.subject import make_subject
 from kgrad._core.types import Structure
+from kgrad._models.layer_tree import all_layers
+from kgrad._models.plain_layers import unfused
 from kgrad._settings.arguments import require_count, require_number
 
 
@@ -56,16 +61,25 @@ def check_gradients(
     order = require_count("order", order)
     rtol = None if rtol is None else require_number("rtol", rtol, minimum=0)
     atol = None if atol is None else require_number("atol", atol, minimum=0)
-    random = np.random.default_rng(seed)
-    checked = make_subject(subject, inputs, reference, training)
+    # Not the stream that a user's data may come from: an upstream equal to the input is special.
+    random = np.random.default_rng(seed).spawn(1)[0]
+    layers = all_layers(subject) if isinstance(subject, keras.Layer) else []
     findings = []
-    for current in range(1, order + 1):
-        comparison = Comparison(checked, current, rtol, atol, random)
-        findings += comparison.findings()
-        if not all(finding.passed for finding in findings):
-            break  # The derivative of a wrong gradient says nothing new.
-        checked = checked.derivative(comparison.upstreams)
+    with native.full_precision(), native.unchecked(), unfused(layers):
+        checked = make_subject(subject, inputs, reference, training)
+        for current in range(1, order + 1):
+            comparison = Comparison(checked, current, rtol, atol, random)
+            findings += comparison.findings()
+            if not all(finding.passed for finding in findings):
+                break  # The derivative of a wrong gradient says nothing new.
+            checked = checked.derivative(comparison.upstreams)
     report = GradientReport(findings)
+    if report.inconclusive:
+        warnings.warn(
+            f"The check of {report.inconclusive} is inconclusive: the output is too flat or rough "
+            "there for finite differences. Try other inputs, or pass a `reference`.",
+            stacklevel=2,
+        )
     if raise_on_failure and not report.passed:
         raise GradientCheckError(report)
     return report

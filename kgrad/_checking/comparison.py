@@ -1,8 +1,8 @@
 """Judge the gradient of every tensor of a subject, at one order."""
 
 import contextlib
-import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,6 +13,12 @@ from kgrad._checking.subject import Runner, Subject
 
 _RANDOM_DIRECTIONS = 3
 _NUDGE = 2.0**-8
+# Gradients this far below the largest are measured apart from it.
+_BAND = 2.0**-6
+_MAX_BANDS = 5
+# A slope within this many times the rounding of the outputs is zero.
+_FLAT = 64
+_BLUNT = "too flat or rough here for a sharp check"
 
 
 class Comparison:
@@ -72,10 +78,16 @@ class Comparison:
         return [gradient / factor for gradient in runner([*self._subject.inputs, *upstreams])]
 
     def _finding(
-        self, position: int, against: str, error: float, allowed: float, note: str = ""
+        self,
+        position: int,
+        against: str,
+        error: float,
+        allowed: float,
+        note: str = "",
+        blunt: bool = False,
     ) -> Finding:
         name = self._subject.names[position]
-        return Finding(name, self._order, against, float(error), float(allowed), note)
+        return Finding(name, self._order, against, float(error), float(allowed), note, bool(blunt))
 
     def _basic_faults(self, claimed: list[np.ndarray]) -> list[Finding | None]:
         """Non-finite gradients, and rules that are not linear in their upstream."""
@@ -92,7 +104,7 @@ class Comparison:
                 gaps = [np.abs(other[position] - gradient) for other in scaled]
                 error = max(gap[np.isfinite(gap)].max(initial=0) for gap in gaps)
                 allowed = max(1e-3, 16 * self._subject.epsilon) * np.abs(gradient).max()
-                if error > allowed + self._floor:
+                if error > allowed + self._floor(position).max():
                     note = "not linear in its upstream; if on purpose, declare `linear=False`"
                     fault = self._finding(position, "itself", error, allowed, note)
             faults.append(fault)
@@ -117,9 +129,9 @@ class Comparison:
             if sharp is None or (sharp.passed and self._subject.reference is None):
                 # Autodiff also follows a foreign decorator's rule, so it cannot have the last word.
                 coarse = self._against_differences(
-                    position, gradient, np.abs(again[position] - gradient).sum()
+                    position, gradient, np.abs(again[position] - gradient)
                 )
-                sharp = coarse if sharp is None or not coarse.passed else sharp
+                sharp = coarse if sharp is None or sharp.blunt or not coarse.passed else sharp
             judged[position] = sharp
         return judged
 
@@ -134,7 +146,10 @@ class Comparison:
         rtol = max(2e-4, 16 * epsilon) if self._rtol is None else self._rtol
         atol = self._atol
         if atol is None:
-            atol = max(2e-5, 8 * epsilon) * np.abs(expected).max() + 16 * noise.max() + self._floor
+            # By column, since columns may differ in scale.
+            scale = _by_column(np.abs(expected))
+            atol = max(2e-5, 8 * epsilon) * scale + 16 * _by_column(noise) + self._floor(position)
+            atol = atol + 8 * epsilon * np.abs(expected).max()
         error, allowed = np.abs(claimed - expected), atol + rtol * np.abs(expected)
         wrong = ~(error <= allowed)
         if wrong.any() and autodiff:
@@ -147,37 +162,83 @@ class Comparison:
         at = at if wrong.any() else np.unravel_index(np.argmax(error), error.shape)
         note = f"{claimed[at]:.4g} at {list(map(int, at))}, expected {expected[at]:.4g}"
         against = "autodiff" if autodiff else "reference"
-        return self._finding(position, against, error[at], allowed[at], note * bool(wrong.any()))
+        size = _by_column(np.abs(expected))
+        blunt = (
+            self._atol is None
+            and ((atol > size / 2) & (size > _FLAT * self._floor(position))).any()
+        )
+        note = note if wrong.any() else _BLUNT * bool(blunt)
+        return self._finding(position, against, error[at], allowed[at], note, blunt)
 
-    def _against_differences(self, position: int, claimed: np.ndarray, noise: float) -> Finding:
+    def _against_differences(
+        self, position: int, claimed: np.ndarray, noise: np.ndarray
+    ) -> Finding:
+        whole = self._measure(
+            position, claimed, noise, np.ones(claimed.shape, bool), _RANDOM_DIRECTIONS
+        )
+        if not whole.passed:
+            return whole
+        # Large gradients drown small ones, so those are measured apart. So is the rest, if the
+        # steps that suit the whole did not resolve it.
+        bands, findings = list(_bands(claimed)), [whole]
+        if whole.blunt and len(bands) > 1:
+            findings = [self._measure(position, claimed, noise, bands[0], 1)]
+        for band in bands[1:]:
+            finding = self._measure(position, claimed, noise, band, 1)
+            # Entries are small by chance, or zero behind a kink. A whole column that is small, and
+            # yet not zero, is another quantity.
+            columns = np.where(_by_column(~band), 0, _by_column(np.abs(claimed)))
+            apart = ((columns > 0) & (columns < np.abs(claimed).max() * _BAND**2)).any()
+            if not finding.passed or (finding.blunt and apart):
+                findings.append(finding)
+        return min(findings, key=lambda finding: (finding.passed, not finding.blunt))
+
+    def _measure(
+        self, position: int, claimed: np.ndarray, noise: np.ndarray, band: np.ndarray, randoms: int
+    ) -> Finding:
+        """Move the entries in `band`, along their gradient's signs and then along random ones."""
+        part, count, epsilon = claimed * band, math.sqrt(band.sum()), self._subject.epsilon
         # Along the gradient's own signs an error of scale adds up; random signs find the rest.
-        directions = [np.where(claimed < 0, -1.0, 1.0)]
-        if claimed.size > 1:
-            shape = (_RANDOM_DIRECTIONS, *claimed.shape)
-            directions += list(self._random.integers(0, 2, shape) * 2.0 - 1)
-        epsilon = self._subject.epsilon
+        directions = [np.where(claimed < 0, -1.0, 1.0) * band]
+        if count > 1:
+            directions += list(
+                (self._random.integers(0, 2, (randoms, *band.shape)) * 2.0 - 1) * band
+            )
         rtol = max(2e-3, 32 * epsilon) if self._rtol is None else self._rtol
-        rounding = 64 * epsilon * np.linalg.norm(claimed) + self._floor * math.sqrt(claimed.size)
-        atol = rounding if self._atol is None else self._atol
-        findings = []
+        floor = float(np.linalg.norm(self._floor(position) * band))
+        rounding = 64 * epsilon * np.linalg.norm(part)
+        atol = rounding + floor if self._atol is None else self._atol
+        findings, wide = [], False
         for index, direction in enumerate(directions):
-            slope, stated = self._slope(position, direction), float(np.sum(claimed * direction))
-            plain = atol + rtol * (np.abs(claimed).max() if index else abs(stated))
-            plain += 8 * noise / (math.sqrt(claimed.size) if index else 1)
+            stated = float(np.sum(claimed * direction))
+            plain = atol + rtol * (np.abs(part).max() if index else abs(stated))
+            plain += 8 * np.sum(noise * band) / (count if index else 1)
+            slope, blunt = self._slope(position, direction, wide), False
+            if not index:
+                # Sharp if it would show a gradient that is a fifth off, or that is there at all.
+                needed = max(abs(stated) / 5, _FLAT * floor)
+                if slope.uncertainty > needed:
+                    slope, wide = self._slope(position, direction, True), True
+                blunt = slope.uncertainty + rounding > needed
             error, allowed = abs(slope.value - stated), plain + slope.uncertainty
             if error > allowed and (np.abs(slope.by_step - stated) <= plain).any():
                 error = float(np.nanmin(np.abs(slope.by_step - stated)))
-            note = ""
+            if (
+                error > allowed
+                and wide
+                and not (abs(slope.value + stated) <= allowed < abs(stated) / 2)
+            ):
+                # Long steps pass over ripples, so they convict only a slope of the wrong sign.
+                return self._finding(position, "differences", error, math.inf, _BLUNT, True)
             if error > allowed:
                 note = f"slope {stated:.4g} along a test direction, measured {slope.value:.4g}"
-            elif not index and allowed > 0.1 * abs(stated) and (stated or slope.uncertainty > atol):
-                note = "too flat or rough here for a sharp check"
-            findings.append(self._finding(position, "differences", error, allowed, note))
-            if error > allowed:
-                return findings[-1]
+                return self._finding(position, "differences", error, allowed, note)
+            findings.append(
+                self._finding(position, "differences", error, allowed, _BLUNT * bool(blunt), blunt)
+            )
         return findings[0]
 
-    def _slope(self, position: int, direction: np.ndarray) -> differences.Slope:
+    def _slope(self, position: int, direction: np.ndarray, wide: bool = False) -> differences.Slope:
         subject, epsilon = self._subject, self._subject.epsilon
         start = subject.get(position).astype("float64")
 
@@ -187,16 +248,38 @@ class Comparison:
 
         upstream = np.concatenate([upstream.ravel() for upstream in self.upstreams])
         with subject.moved({position: start}):
-            steps = differences.steps_for(start, epsilon)
+            steps = differences.steps_for(
+                start[direction != 0] if direction.any() else start, epsilon, wide
+            )
             return differences.slope(evaluate, steps, upstream.astype("float64"), epsilon)
 
     def _nudged(self, values: np.ndarray) -> np.ndarray:
         size = np.where(values == 0, min(magnitude(values), 1.0), np.abs(values))
         return values + _NUDGE * size * self._random.uniform(-1, 1, values.shape)
 
-    @functools.cached_property
-    def _floor(self) -> float:
-        """What rounding may leave of a gradient that should be zero, as in `1 - y**2` at 1."""
+    def _floor(self, position: int) -> np.ndarray:
+        """What rounding may leave of each gradient that should be zero, as in `1 - y**2` at 1."""
         outputs = max(float(np.abs(output).max(initial=0)) for output in self._outputs)
         upstream = max(magnitude(upstream) for upstream in self.upstreams)
-        return 16 * self._subject.epsilon * upstream * min(outputs, 1.0)
+        # A large entry moves the output far even with a small gradient.
+        sizes = np.maximum(
+            _by_column(np.abs(self._subject.get(position).astype("float64"))) / 16, 1
+        )
+        return 16 * self._subject.epsilon * upstream * min(outputs, 1.0) / sizes
+
+
+def _by_column(values: np.ndarray) -> np.ndarray:
+    """The largest at each place of the last axis."""
+    return values.max(axis=tuple(range(values.ndim - 1)))
+
+
+def _bands(gradient: np.ndarray) -> Iterator[np.ndarray]:
+    """Flags for the entries of one size, from the largest down. The last has all that remain."""
+    sizes, left = np.abs(gradient), np.ones(gradient.shape, bool)
+    for number in range(_MAX_BANDS):
+        band = left & (sizes >= _BAND * sizes[left].max())
+        if number == _MAX_BANDS - 1 or (number and _by_column(~left | band).all()):
+            band = left
+        yield band
+        if not (left := left & ~band).any():
+            return

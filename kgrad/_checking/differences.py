@@ -12,6 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 _RATIO = 4
+#: How much further a wide ladder of steps goes, at each end.
+_WIDENING = 4**6
 #: How many standard errors an estimate is allowed to be off by.
 _SAFETY = 5.0
 
@@ -29,12 +31,14 @@ def magnitude(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype="float64")))) or 1.0
 
 
-def steps_for(values: np.ndarray, epsilon: float) -> np.ndarray:
+def steps_for(values: np.ndarray, epsilon: float, wide: bool = False) -> np.ndarray:
     """Falling powers of two, which can be added to `values` without rounding."""
-    size = magnitude(values)
-    largest = max(size, 1.0) / 4
-    finest = max(min(size, 1.0) * max(epsilon, 2.0**-36) * 32, np.abs(values).max() * epsilon * 4)
-    count = min(20, max(4, int(math.log(largest / finest, _RATIO)) + 1))
+    size, reach = magnitude(values), _WIDENING if wide else 1
+    largest = max(size, 1.0) / 4 * reach
+    finest = max(
+        min(size, 1.0) * max(epsilon, 2.0**-36) * 32 / reach, np.abs(values).max() * epsilon * 4
+    )
+    count = min(20 + 12 * wide, max(4, int(math.log(largest / finest, _RATIO)) + 1))
     return 2.0 ** math.ceil(math.log2(finest)) * float(_RATIO) ** np.arange(count)[::-1]
 
 
@@ -50,6 +54,8 @@ def slope(
         bend = (above + below - 2 * middle) / (2 * h)
         noise = _rounding_noise(middle, central, bend, h, epsilon) / h
 
+        # An output that no step moves does not depend on these entries, however large it is.
+        noise *= ((above != middle) | (below != middle)).any(axis=0) | (above == middle).all()
         errors = noise.copy()
         for k in range(len(steps) - 1):
             # A step is only as good as its agreement with every finer one, rounding aside.

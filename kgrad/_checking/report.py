@@ -17,6 +17,8 @@ class Finding:
     error: float
     allowed: float
     note: str = ""
+    #: Whether the check was too blunt to have seen a fault.
+    blunt: bool = False
 
     @property
     def passed(self) -> bool:
@@ -37,13 +39,19 @@ class GradientReport:
 
     @property
     def passed(self) -> bool:
-        """Whether every gradient is right."""
+        """Whether no gradient was found wrong. See `inconclusive` too."""
         return not self.failures
 
     @property
     def failures(self) -> list[str]:
         """The inputs, by argument name, and the weights, by path, whose gradient is wrong."""
         return list(dict.fromkeys(row.name for row in self._findings if not row.passed))
+
+    @property
+    def inconclusive(self) -> list[str]:
+        """Those whose gradient could not be measured well enough to tell."""
+        names = dict.fromkeys(row.name for row in self._findings if row.blunt)
+        return [name for name in names if name not in self.failures]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -58,7 +66,8 @@ class GradientReport:
         return [
             (
                 *(row.name, str(row.order), row.against, f"{row.error:.1e}", f"{row.allowed:.1e}"),
-                ("ok" if row.passed else "WRONG") + (f": {row.note}" if row.note else ""),
+                ("WRONG" if not row.passed else "inconclusive" if row.blunt else "ok")
+                + (f": {row.note}" if row.note else ""),
             )
             for row in self._findings
         ]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import float64_is_honoured
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import Trace, tracing
@@ -19,8 +20,9 @@ from kgrad._core.structures import describe, float_positions, floats_of, leaf_na
 from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
 from kgrad._models import layer_tree
-from kgrad._models.function import call_model
-from kgrad._models.inputs import as_arrays, check_shapes, declared_inputs
+from kgrad._models.arrays import as_arrays
+from kgrad._models.calling import call_model
+from kgrad._models.inputs import check_shapes, declared_inputs
 from kgrad._models.integers import as_tensors, as_tested_tensors
 from kgrad._rules.weights import rule_weights
 
@@ -51,7 +53,7 @@ class Runner:
         return [native.to_numpy(result).astype("float64") for result in results]
 
     def _traced(self, tensors: list[Tensor]) -> list[Tensor]:
-        with tracing(bypass_rules=self._bypass_rules) as self.trace:
+        with tracing(bypass_rules=self._bypass_rules, checking=True) as self.trace:
             return self._fn(tensors)
 
 
@@ -143,7 +145,7 @@ def make_subject(subject: Any, inputs: Structure, reference: Any, training: bool
             return call_model(function, values[0], training)
         return function(*values)
 
-    x = _as_arguments(layer, list(arguments.values()), lambda values: call(subject, values))
+    x = _as_arguments(layer, arguments, lambda values: call(subject, values))
     with isolated():  # Builds what is not built.
         call(subject, x)
     with isolated() as scope:
@@ -165,11 +167,11 @@ def make_subject(subject: Any, inputs: Structure, reference: Any, training: bool
             call(function, replace_leaves(x, positions, map(with_mask, tensors, masks)))
         )
 
-    names = [n for key, value in zip(arguments, x) for n in leaf_names(value, key)]
+    names = _names(arguments, x)
     paths = layer_tree.weight_paths(layer) if layer is not None else {}
     dtypes = [dtype_of(tensor) for tensor in (*floats, *outputs, *weights)]
     dtypes += [dtype for dtype in _EPSILON if layer_tree.uses_dtype(layer, dtype)]
-    dtypes += [] if layer_tree.float64_is_honoured() else ["float32"]
+    dtypes += [] if float64_is_honoured() else ["float32"]
     return Subject(
         fn=flatten(subject),
         reference=reference and flatten(reference),
@@ -207,10 +209,17 @@ def _named_arguments(subject: Any, inputs: Structure) -> dict[str, Any]:
     return dict(zip([p.name for p in positional], inputs))
 
 
-def _as_arguments(layer: Any, values: list[Any], call: Callable[[list[Any]], Any]) -> list[Any]:
+def _as_arguments(
+    layer: Any, arguments: dict[str, Any], call: Callable[[list[Any]], Any]
+) -> list[Any]:
+    values = list(arguments.values())
     if declared_inputs(layer) is not None:
         arrays = as_arrays(layer, values[0])
         check_shapes(layer, arrays)
         return [as_tensors(layer, arrays)]
     values = [as_arrays(None, value) if hasattr(value, "columns") else value for value in values]
-    return list(as_tested_tensors(layer, tuple(values), call))
+    return list(as_tested_tensors(layer, tuple(values), call, lambda x: _names(arguments, x)))
+
+
+def _names(arguments: Iterable[str], x: Sequence[Structure]) -> list[str]:
+    return [name for key, value in zip(arguments, x) for name in leaf_names(value, key)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
@@ -16,6 +17,10 @@ from kgrad._core.types import Structure
 
 # The largest upstream entry is brought to each of these in turn; float16 ends near 2**16.
 _HALF_SCALES = (2.0**8, 2.0**15)
+
+
+class OneWayError(ValueError):
+    """The backward pass cannot be turned into a forward one."""
 
 
 class Linearization:
@@ -57,7 +62,7 @@ class Linearization:
 
         for trace in running.traces:
             trace.has_derivatives = True
-        with tracing() as self.trace:
+        with tracing(orders=1) as self.trace:
             self.outputs, self._pullback, extra = native.vjp(flat, self.inputs, variables)
         others, output_masks, self.aux = extra
         self._y_layout, self._y_floats = layouts[0]
@@ -97,23 +102,45 @@ class Linearization:
         return self.transposed().pull(tangents)
 
     def transposed(self) -> "Linearization":
+        """The pullback, linearised in its upstream. Raises `OneWayError` if part would be lost."""
         if "_transposed" not in vars(self):
             self.trace.require_linear(
                 "Forward mode", "Use `gradient` or `jacobian`, or a model without that rule."
             )
-            self._transposed = Linearization(
-                lambda upstreams: (self.plain_pull(upstreams), None),
-                [ops.zeros_like(at_least_float32(output)) for output in self.outputs],
-                half=self._half,
-                no_path=lambda: ValueError(
-                    "Forward mode differentiates the backward pass, and here that has no "
-                    "derivative in its upstream. Check the custom rules with "
-                    "`kgrad.check_gradients(..., order=2)`."
-                ),
-            )
-            if self.trace.has_derivatives or not any(self.connected):  # Zero may well be right.
-                self._transposed._no_path = None
+            lost = []
+
+            def pull(upstreams: list[Tensor]) -> tuple[list[Tensor], None]:
+                pulled = self.plain_pull(upstreams)
+                lost.append(native.loses_upstream(self.plain_pull, upstreams, pulled))
+                return pulled, None
+
+            zeros = [ops.zeros_like(at_least_float32(output)) for output in self.outputs]
+            transposed = Linearization(pull, zeros, half=self._half)
+            if not self._is_adjoint(transposed) if lost[0] is None else lost[0]:
+                raise OneWayError(
+                    "Forward mode differentiates the backward pass in its upstream, and here a "
+                    "rule hides that behind `stop_gradient` or NumPy. Use `gradient` or "
+                    "`jacobian`, or find the rule with `kgrad.check_gradients(..., order=2)`."
+                )
+            self._transposed = transposed
         return self._transposed
+
+    def _is_adjoint(self, transposed: "Linearization") -> bool:
+        """Whether <u, J v> = <J' u, v> at random u and v."""
+        random = np.random.default_rng(0)
+        u, v = (
+            [
+                ops.convert_to_tensor(random.standard_normal(t.shape, "float32"), dtype_of(t))
+                for t in each
+            ]
+            for each in (transposed.inputs, transposed.outputs)
+        )
+        products = [
+            native.to_numpy(at_least_float32(a) * at_least_float32(b)).ravel()
+            for a, b in zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
+        ]
+        terms = np.concatenate(products).astype("float64")
+        return not abs(terms.sum()) > 1e-3 * np.linalg.norm(terms)
 
     def like_x(self, values: Sequence[Any], *, drop_unconnected: bool = False) -> Structure:
         """One value per float input, in the structure of `x`, with `None` for the other leaves."""

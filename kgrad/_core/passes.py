@@ -25,7 +25,13 @@ class Trace:
 
     #: Set by the checker: custom rules step aside, so autodiff sees the forward pass.
     bypass_rules: bool = False
+    #: Set by the checker: a missing derivative counts as zero, for it to find and report.
+    checking: bool = False
+    #: How many times what runs inside may be differentiated, on this trace's account.
+    orders: int = 0
     has_rules: bool = False
+    #: Whether a rule is from outside kgrad, so that nothing is known of it.
+    has_foreign_rules: bool = False
     has_derivatives: bool = False
     nonlinear_rules: list[str] = dataclasses.field(default_factory=list)
 
@@ -51,8 +57,10 @@ running = _Running()
 
 
 @contextlib.contextmanager
-def tracing(*, bypass_rules: bool = False) -> Iterator[Trace]:
-    trace = Trace(bypass_rules)
+def tracing(
+    *, bypass_rules: bool = False, checking: bool = False, orders: int = 0
+) -> Iterator[Trace]:
+    trace = Trace(bypass_rules, checking, orders)
     running.traces.append(trace)
     try:
         yield trace

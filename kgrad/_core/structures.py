@@ -1,6 +1,6 @@
 """Nested lists, tuples and dicts of tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -117,3 +117,26 @@ def to_tensors(arrays: Structure) -> Structure:
         return ops.convert_to_tensor(leaf, leaf.dtype.name if is_float(leaf) else None)
 
     return tree.map_structure(convert, arrays)
+
+
+def layout_of(structure: Structure) -> Hashable:
+    """The keys, the kinds of dtype and the shapes of a row."""
+
+    def describe_leaf(leaf: Tensor) -> Hashable:
+        sizes = tuple(size if isinstance(size, int) else None for size in leaf.shape[1:])
+        return sizes, "f" if is_float(leaf) else "i" if "int" in str(leaf.dtype) else getattr(
+            leaf.dtype, "kind", "b"
+        )
+
+    pairs = tree.flatten_with_path(structure)
+    kind = type(structure).__name__ if tree.is_nested(structure) else None
+    return kind, tuple(
+        (path, leaf if leaf is None else describe_leaf(leaf)) for path, leaf in pairs
+    )
+
+
+def blank_like(structure: Structure) -> Structure:
+    """`structure` with `None` for each leaf, and a dict's keys in the order that it has."""
+    if isinstance(structure, dict):
+        return {key: blank_like(item) for key, item in structure.items()}
+    return tree.map_structure(lambda _: None, structure)

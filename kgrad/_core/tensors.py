@@ -20,6 +20,11 @@ def is_float(value: Structure) -> bool:
     return hasattr(value, "dtype") and "float" in str(value.dtype)
 
 
+def is_inexact(value: Structure) -> bool:
+    """Whether it is of floats or of complex numbers, and so can carry a gradient."""
+    return is_float(value) or "complex" in str(getattr(value, "dtype", ""))
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if dtype_of(tensor) == "float64" else ops.cast(tensor, "float32")
 
@@ -90,3 +95,9 @@ def require_known(size: int | None) -> int:
             "the batch is unknown. Give the input a fixed shape."
         )
     return size
+
+
+def ramp(like: Tensor) -> Tensor:
+    """Entries that all differ, so that nothing cancels by symmetry."""
+    wave = ops.sin(ops.arange(ops.size(like), dtype="float32") + 1)
+    return ops.cast(ops.reshape(wave, ops.shape(like)), like.dtype)

@@ -15,6 +15,8 @@ Data: TypeAlias = Any
 TensorFunction: TypeAlias = Callable[[Structure], Structure]
 #: What `target=` takes.
 TargetLike: TypeAlias = int | str | Sequence[int] | np.ndarray | Callable[[Tensor], Tensor] | None
+#: What `wrt=` takes.
+Wrt: TypeAlias = str | Sequence[str] | None
 #: A loss as `compile` takes it: a name, a function or a `keras.Loss`, or a structure of them.
 LossLike: TypeAlias = Any
 #: A gradient rule: upstreams in, gradients out.

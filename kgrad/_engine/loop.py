@@ -1,7 +1,6 @@
 """The one loop that takes batches through a compiled program."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +10,7 @@ from keras import tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
+from kgrad._backend.keras_internals import Scope
 from kgrad._core.structures import replace_leaves
 from kgrad._core.types import Structure
 from kgrad._engine.data import resize_rows
@@ -46,18 +46,26 @@ class Step:
     rows: int
     #: The number of rows that the kernel sees.
     padded_rows: int
+    #: Variables that are to read as the earlier batches left them.
+    state: Sequence[tuple[keras.Variable, np.ndarray]] = ()
 
     def run(self, *shared: np.ndarray) -> Structure:
         """The kernel's result as NumPy arrays, without the rows of the padding."""
-        layout = [*self.batch[:-1], list(shared)]
+        layout = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
         leaves = tree.flatten(layout)
         given = [position for position, leaf in enumerate(leaves) if leaf is not None]
 
         def of_leaves(tensors: list[Tensor]) -> Structure:
-            return self.kernel(Batch(*replace_leaves(layout, given, tensors)))
+            *parts, values = replace_leaves(layout, given, tensors)
+            with Scope(zip((variable for variable, _ in self.state), values)):
+                return self.kernel(Batch(*parts))
 
         result = self.program(of_leaves, self.variables, [leaves[position] for position in given])
-        return tree.map_structure(self._to_host, result)
+        return (
+            tree.map_structure(self._to_host, result)
+            if tree.is_nested(result)
+            else self._to_host(result)
+        )
 
     def _to_host(self, tensor: Tensor | None) -> np.ndarray | None:
         if tensor is None:
@@ -72,19 +80,27 @@ def steps_through(
     variables: Sequence[keras.Variable],
     batches: Iterable[Batch],
     *,
-    pad_to: int | None = None,
+    sizes: Callable[[Batch, int, int], Iterable[int]] | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Step]:
-    """A step for each batch. With `pad_to`, all have that many rows, and so one compilation."""
+    """A step for each batch, or for each part of it, padded to `sizes(batch, rows, start)`."""
     start = 0
     for batch in batches:
-        rows = next(leaf.shape[0] for leaf in tree.flatten(batch.x) if leaf is not None)
-        if pad_to is not None and rows < pad_to:
-            pad = functools.partial(resize_rows, rows=pad_to)
-            batch = Batch(*tree.map_structure(pad, list(batch)))
-        yield Step(program, kernel, variables, batch, start, rows, pad_to or rows)
+        rows, done = next(leaf.shape[0] for leaf in tree.flatten(batch.x) if leaf is not None), 0
+        for size in [rows] if sizes is None else sizes(batch, rows, start):
+            part, count = batch, min(size, rows - done)
+            if size != rows:
+                part = Batch(*(_resized(each, done, size) for each in batch))
+            yield Step(program, kernel, variables, part, start + done, count, size)
+            done += count
         start += rows
         if progress is not None:
             progress.advance()
     if progress is not None:
         progress.finish()
+
+
+def _resized(arrays: Structure, start: int, rows: int) -> Structure:
+    if tree.is_nested(arrays):
+        return tree.map_structure(lambda leaf: _resized(leaf, start, rows), arrays)
+    return None if arrays is None else resize_rows(arrays[start:], rows)

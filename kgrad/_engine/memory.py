@@ -7,6 +7,10 @@ import pathlib
 from kgrad._backend import native
 
 MAX_ROWS = 4096
+# Under cgroup v2 and v1.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# A smaller result is not worth reading those files for.
+_ALWAYS_FITS = 2**20
 
 
 class ResultTooLargeError(MemoryError, ValueError):
@@ -19,7 +23,8 @@ def rows_within_budget(numbers_per_row: int) -> int:
 
 
 def require_room(what: str, rows: int, numbers_per_row: int) -> None:
-    needed, total = 4 * rows * numbers_per_row, _total_memory()
+    needed = 4 * rows * numbers_per_row
+    total = _total_memory() if needed > _ALWAYS_FITS else None
     if total is not None and needed > total:
         raise ResultTooLargeError(
             f"The {what} of {rows:,} rows has {rows * numbers_per_row:,} entries and needs "
@@ -33,6 +38,7 @@ def _total_memory() -> int | None:
     limits = []
     with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no `sysconf`.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError):  # A container's limit.
-        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(pathlib.Path(path).read_text()))
     return min(limits, default=None)

@@ -1,34 +1,45 @@
 """A model and its data, checked against each other and ready to go through a kernel."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 from keras import tree
 
-from kgrad._backend import native
-from kgrad._core.structures import replace_leaves
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import float64_is_honoured
+from kgrad._core.structures import layout_of, replace_leaves
 from kgrad._core.types import Data, Structure
 from kgrad._engine import memory
 from kgrad._engine.batching import Batching
-from kgrad._engine.cache import cache_of, selection_key
 from kgrad._engine.compiler import use_xla
 from kgrad._engine.data import Source, count_rows
 from kgrad._engine.loop import Batch, Kernel, Step, steps_through
 from kgrad._engine.progress import Progress
 from kgrad._engine.results import Collector
 from kgrad._engine.rows import PerRow
-from kgrad._engine.survey import running_order, take_survey
-from kgrad._models import inputs
+from kgrad._engine.sizes import Sizes
+from kgrad._engine.survey import Survey, intake_of, take_survey
+from kgrad._models.arrays import narrowed, warn_if_rounded
+from kgrad._models.cache import Entry, ModelCache, cache_of, function_key
 from kgrad._models.function import ModelFunction
-from kgrad._models.layer_tree import require_built
+from kgrad._models.inputs import declares_float64, float_dtype
+from kgrad._models.layer_tree import require_built, require_honest_precision, require_layer
+from kgrad._models.preprocessing import setting_for
 from kgrad._models.selection import Selection
+from kgrad._models.targets import Target
 from kgrad._operators.function_at_point import FunctionAtPoint
 
-# A compiled batch size is reused for work that is up to this many times larger or smaller.
-_REUSE_RATIO = 16
+# That of `predict`, which says what a model computes if the batch matters to it.
+_PREDICT_BATCH_SIZE = 32
+
+
+#: Values for each row: given, or made from a batch's inputs and the number of its first row.
+Argument: TypeAlias = PerRow | Callable[[Structure, int], Structure]
 
 
 class Query:
@@ -41,41 +52,98 @@ class Query:
         selection: Selection,
         batching: Batching,
         *,
-        default_wrt: Callable[[keras.Layer, list[str]], str] | None = None,
+        targets: tuple[Data, Data] | None = None,
+        complete: Callable[["Query", Selection], Selection] | None = None,
     ) -> None:
-        """`default_wrt` picks a missing `wrt` from the paths of the layers, in running order."""
-        self.model = ModelFunction.of(model, selection).model
-        require_built(self.model)
-        self.batching = batching
-        self.source = Source(self.model, x, batching.steps)
-        first = self.source.first
+        """`targets` is `(y, sample_weight)`, for a query of the loss.
+
+        `complete` fills in the defaults of the selection, once the model has been tried.
+        """
+        self._given, self.model, self.batching = model, require_layer(model), batching
         self._cache = cache_of(self.model)
-        layout = tuple(
-            (path, None if leaf is None else (leaf.shape[1:], leaf.dtype.kind))
-            for path, leaf in tree.flatten_with_path(first)
+        self.dtype = self._cache.get("dtype", lambda: _checked_dtype(self.model))
+        self.source = Source(
+            self.model, x, batching.steps, setting_for(model, selection.preprocess), targets
         )
-        if selection.wrt is None and default_wrt is not None:
-            order = self._cache.get((layout, "order"), lambda: running_order(self.model, first))
-            selection = dataclasses.replace(selection, wrt=default_wrt(self.model, order))
-        self._key = (type(first).__name__, layout, selection_key(selection))
-        untested = ModelFunction(self.model, selection)
-        self.survey = self._cache.get(self._key, lambda: take_survey(untested, first))
-        self.function = ModelFunction(self.model, selection, self.survey.head)
-        self.fixed_rows = self.survey.fixed_rows
-        selection.target.check_range((None, *self.survey.output.shape))
-        self._indices = None
-        if (indices := selection.target.indices) is not None:
-            self._indices = PerRow("target", [np.atleast_1d(indices)], [not indices.ndim])
+        if self.source.model is not self.model:
+            self.model, self._cache = self.source.model, cache_of(self.source.model)
+        first = self.source.first
+        self._layout, self._spans_outputs = layout_of(first), targets is not None
+        self.intake = intake_of(self.model, first, batching.batch_size, self._cache)
+        self.select(selection if complete is None else complete(self, selection))
+        self._indices, target = None, selection.target
+        if target.indices is not None:
+            indices = np.atleast_1d(target.indices)
+            if target.labels is not None:
+                indices = self.source.labels.rows_in_order(target.labels).to_numpy().reshape(-1)
+            self._indices = PerRow("target", [indices], [not target.indices.ndim])
             if self.source.rows is not None:
                 self._indices.require_used_up(self.source.rows)
+        if self._cache.get(
+            "narrows", lambda: declares_float64(self.model) and not float64_is_honoured()
+        ):
+            warn_if_rounded(first)
 
-    def per_row(
-        self, name: str, value: Structure, like: Structure = None, what: str = ""
-    ) -> PerRow:
-        """Check an argument that is shaped like the differentiated point, or like `like`."""
-        if like is None:
-            like, what = self.survey.point, f"'{self.function.wrt}'" if self.function.wrt else "`x`"
-        return PerRow.of(name, value, like, what, self.source.rows)
+    def function_for(self, selection: Selection) -> ModelFunction:
+        function = ModelFunction(self.model, selection, spans_outputs=self._spans_outputs)
+        return function.knowing(self.intake.behaviour, self._given)
+
+    def select(self, selection: Selection) -> None:
+        """Settle what is differentiated. Raises if it does not fit the model."""
+        self.function, target = self.function_for(selection), selection.target
+        heads = (
+            tuple(each.head for each in self.intake.behaviour.outputs),
+            self.function.logit_positions,
+        )
+        code = target.function and self.key_of(target.function)
+        self._key = (
+            dataclasses.replace(selection, target=Target(target.kind)),
+            code,
+            heads,
+            self.intake.fixed_rows,
+            self._spans_outputs,
+        )
+        self.survey = self._survey(self.source.first, self._layout)
+        #: How the rows of the chosen output are related.
+        self.rows = self.function.chosen_behaviour
+        target.check_range((None, *self.survey.output.shape))
+
+    def key_of(self, function: object) -> Hashable:
+        """Identifies what a user's function computes. If that cannot be seen, nothing is kept."""
+        key = function_key(function, self.model)
+        if key is None:
+            self._cache = ModelCache(self.model)
+        return key
+
+    def remember(
+        self, key: Hashable, make: Callable[[], Entry], keep: Callable[[Entry], bool] | None = None
+    ) -> Entry:
+        """Something about this model and data of this layout, worked out once."""
+        return self._cache.get((key, self._layout), make, keep)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether rows may be batched in any way, and so be copied or padded."""
+        return self.rows.depends_on == "nothing" and not self.intake.fixed_rows
+
+    def survey_of(self, x: Structure) -> Survey:
+        """For a batch, whose rows may be of another length than the first one's."""
+        return self._survey(x, layout_of(x))
+
+    def per_row(self, name: str, value: Structure, *, like_output: bool = False) -> PerRow:
+        """Check an argument that is shaped like the differentiated point, or like the output."""
+        labels, wrt, rows = self.source.labels, self.function.wrt, self.source.rows
+        if like_output:
+            given = PerRow.of(
+                name, labels.rows_in_order(value), self.survey.output, "the output", rows
+            )
+            return dataclasses.replace(given, like_output=True)
+        value = (
+            labels.rows_in_order(value)
+            if isinstance(wrt, str)
+            else labels.align(name, value, self.survey.point)
+        )
+        return PerRow.of(name, value, self.survey.point, repr(wrt) if wrt else "`x`", rows)
 
     def like_point(self, values: Sequence[Any]) -> Structure:
         """One value for each leaf that has a derivative, in the structure of the point."""
@@ -97,54 +165,136 @@ class Query:
             self.source.check_growth(collector.nbytes)
         return collector.result(what)
 
-    def at(self, batch: Batch) -> FunctionAtPoint:
+    def at(self, batch: Batch, *, sums: bool = False) -> FunctionAtPoint:
         """In a kernel, the target as a function of the batch's point."""
-        return FunctionAtPoint.of_model(self.function, batch.x, indices=batch.indices)
+        return FunctionAtPoint.of_model(self.function, batch.x, indices=batch.indices, sums=sums)
 
     def steps(
-        self, key: Hashable, kernel: Kernel, rows: int, argument: PerRow | None = None
+        self,
+        key: Hashable,
+        kernel: Kernel,
+        rows: int,
+        argument: Argument | None = None,
+        *,
+        width: int = 1,
+        edit: Callable[[Batch], Batch] | None = None,
     ) -> Iterator[Step]:
-        """Go through the data at most `rows` at a time. `key` identifies the kernel's code."""
-        jit = use_xla(self.model, self.batching.jit_compile)
-        program, sizes = self._cache.get(
-            (self._key, key, jit), lambda: (native.program(jit), set())
-        )
-        size, known_rows = self._choose_size(rows, sizes), self.source.rows
-        yield from steps_through(
-            program,
-            kernel,
-            self.model.variables,
-            self._batches(size, argument),
-            pad_to=size if native.compiles or self.fixed_rows else None,
-            progress=Progress(self.batching.verbose, known_rows and -(-known_rows // size)),
-        )
-        if size not in sizes:
-            sizes.add(size)
-            self._cache.settle(self.model)
+        """Go through the data at most `rows` at a time, each of which costs `width` passes.
 
-    def _batches(self, size: int, argument: PerRow | None) -> Iterator[Batch]:
-        dtype, start = inputs.float_dtype(self.model), 0
-        for leaves in self.source.batches(size):
-            count = count_rows(leaves)
-            yield Batch(
-                tree.pack_sequence_as(self.source.first, self.survey.cast(leaves)),
-                self._indices.take(start, count, "int32")[0] if self._indices else None,
-                argument.take(start, count, dtype) if argument else None,
+        `key` identifies the kernel's code. `edit` changes each batch before it is run.
+        """
+        choice = self.batching.jit_compile
+        jit = self._cache.get(("jit", choice), lambda: use_xla(self.model, choice))
+        program, compiled = self._cache.get(
+            (self._key, key, jit), lambda: (native.program(jit), collections.defaultdict(Sizes))
+        )
+        size, known_rows = self._batch_size(rows), self.source.rows
+
+        def sizes(batch: Batch, count: int, start: int) -> Iterable[int]:
+            if not self.is_free:
+                return [self._bound_size(count)]
+            activations = self.survey_of(batch.x).activations
+            # Longer rows than the first need a smaller batch.
+            limit = (
+                rows
+                if self.batching.batch_size
+                else max(1, rows // -(-activations // self.survey.activations))
             )
-            start += count
-        for given in filter(None, (self._indices, argument)):
-            given.require_used_up(start)
+            if not native.compiles:
+                return [min(limit, count - done) for done in range(0, count, limit)]
+            return compiled[layout_of(batch.x)].split(count, limit, start, activations * width)
 
-    def _choose_size(self, limit: int, compiled: set[int]) -> int:
-        if self.fixed_rows or not native.compiles:
-            return self.fixed_rows or limit
-        expected = self.source.expected_rows * (_REUSE_RATIO if self.source.open_ended else 1)
-        wanted = min(limit, max(16, 2 ** (expected - 1).bit_length()))
-        usable = [
-            size
-            for size in list(compiled)
-            if size <= limit and wanted / _REUSE_RATIO <= size <= wanted * _REUSE_RATIO
+        state: list[tuple[keras.Variable, np.ndarray]] = [
+            (v, v.numpy()) for v in self.intake.behaviour.carried
         ]
-        if wanted == limit and self.batching.batch_size:
-            return limit
-        return min(usable, key=lambda size: abs(np.log(size / wanted)), default=wanted)
+        progress = Progress(self.batching.verbose, known_rows and size and -(-known_rows // size))
+        batches = self._batches(size, argument, edit)
+        for step in steps_through(
+            program, kernel, self.survey.variables, batches, sizes=sizes, progress=progress
+        ):
+            step = dataclasses.replace(step, state=state) if state else step
+            with self._cache.settling():
+                yield step
+                state = state and self._advance(step)
+
+    def _survey(self, x: Structure, layout: Hashable) -> Survey:
+        return self._cache.get(
+            (self._key, layout), lambda: take_survey(self.function, x, self.intake)
+        )
+
+    def _batch_size(self, rows: int) -> int | None:
+        """`None` for a stream's own batches."""
+        if self.is_free or self.intake.fixed_rows:
+            size = self.intake.fixed_rows or rows
+        elif self.source.is_stream:
+            size = None
+        else:
+            size = self.batching.batch_size or (
+                _PREDICT_BATCH_SIZE if self.rows.coupled else min(rows, _PREDICT_BATCH_SIZE)
+            )
+        if self.rows.coupled and self.batching.batch_size is None:
+            problem = f"In model '{self.model.name}' the rows of a batch affect each other"
+            if not self.intake.fixed_rows and (self.source.rows or 0) > _PREDICT_BATCH_SIZE:
+                raise ValueError(
+                    f"{problem}, so the result depends on how they are batched. Say how with "
+                    f"`batch_size`, {self.source.rows} for all at once, or use `kgrad.ops`."
+                )
+            warnings.warn(
+                f"{problem}, so each batch is differentiated as a whole: a row's gradient includes "
+                "its effect on the others. Pass `batch_size` to confirm that.",
+                stacklevel=2,
+            )
+        return size
+
+    def _bound_size(self, count: int) -> int:
+        size = self.intake.fixed_rows or count
+        if count < size and self.rows.coupled:
+            raise ValueError(
+                f"Model '{self.model.name}' takes {size} rows at a time, and they affect each "
+                f"other, so a batch of {count} cannot be filled up. Pass whole batches, or use "
+                "`kgrad.ops`."
+            )
+        return size
+
+    def _advance(self, step: Step) -> list[tuple[keras.Variable, np.ndarray]]:
+        """The state in which the model is left by this batch, as in `predict`."""
+        variables = self.intake.behaviour.carried
+
+        def kernel(batch: Batch) -> list[Tensor]:
+            self.function.run(batch.x)
+            return [variable.value for variable in variables]
+
+        program = self._cache.get("advance", lambda: native.program(use_xla(self.model, "auto")))
+        moving = dataclasses.replace(
+            step, program=program, kernel=kernel, batch=Batch(step.batch.x), rows=step.padded_rows
+        )
+        return list(zip(variables, moving.run()))
+
+    def _batches(
+        self, size: int | None, argument: Argument | None, edit: Callable[[Batch], Batch] | None
+    ) -> Iterator[Batch]:
+        start = 0
+        for x, values in self.source.batches(size):
+            count, x = count_rows(x), self.intake.cast(x)
+            if values is not None:
+                values = tree.map_structure(lambda leaf: narrowed(leaf, self.dtype), values)
+            elif isinstance(argument, PerRow):
+                survey = self.survey_of(x)
+                specs = [survey.output] if argument.like_output else survey.point_specs
+                values = argument.take(start, count, self.dtype, [spec.shape for spec in specs])
+            elif argument is not None:
+                values = argument(x, start)
+            batch = Batch(
+                x, self._indices and self._indices.take(start, count, "int32", [()])[0], values
+            )
+            yield batch if edit is None else edit(batch)
+            start += count
+        for given in (self._indices, argument):
+            if isinstance(given, PerRow):
+                given.require_used_up(start)
+
+
+def _checked_dtype(model: keras.Layer) -> str:
+    require_honest_precision(model)
+    require_built(model)
+    return float_dtype(model)

@@ -7,6 +7,7 @@ import numpy as np
 from keras import tree
 
 from kgrad._core.types import Structure
+from kgrad._models.arrays import padded_to
 
 
 class Collector:
@@ -28,8 +29,12 @@ class Collector:
             self._layout = tree.map_structure(lambda _: None, batch)
             self._arrays = [None if leaf is None else self._allocate(leaf) for leaf in leaves]
         stop = self._filled + next(len(leaf) for leaf in leaves if leaf is not None)
-        for array, leaf in zip(self._arrays, leaves):
+        for position, (array, leaf) in enumerate(zip(self._arrays, leaves)):
             if array is not None:
+                if array.shape[1:] != leaf.shape[1:]:  # Rows that differ in length end in zeros.
+                    longest = np.maximum(array.shape[1:], leaf.shape[1:])
+                    array, leaf = padded_to(array, longest), padded_to(leaf, longest)
+                    self._arrays[position] = array
                 if self._rows is None:
                     array.resize((stop, *array.shape[1:]), refcheck=False)
                 array[self._filled : stop] = leaf

@@ -1,30 +1,32 @@
-"""What a query needs to know before it compiles, learnt from a pass over two rows."""
+"""What a query needs to know before it compiles, learnt from passes over a few rows."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import keras
-import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated
-from kgrad._core.structures import float_positions, floats_of, replace_leaves, to_tensors
+from kgrad._core.structures import floats_of, layout_of, to_tensors
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
-from kgrad._engine.data import resize_rows
-from kgrad._models import inputs
+from kgrad._engine.data import count_rows, resize_rows
+from kgrad._models.behaviour import Behaviour, share_behaviour, try_model
+from kgrad._models.cache import ModelCache, cache_of
+from kgrad._models.detours import without_detours
 from kgrad._models.function import ModelFunction
-from kgrad._models.heads import Head
+from kgrad._models.inputs import check_shapes, declarations
 from kgrad._models.integers import cast_leaves, data_dtypes
-from kgrad._models.layer_tree import all_layers, places
+from kgrad._models.layer_tree import all_layers, channel_axis, places
+from kgrad._models.samples import PROBE_ROWS, finite_rows
 from kgrad._models.taps import call_tap, tapped
-from kgrad._models.targets import on_simplex
+
+# Data with more numbers than this is not tried whole after a few of its rows have failed.
+_MAX_WHOLE = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,135 +35,171 @@ class RowSpec:
 
     shape: tuple[int, ...]
     dtype: str
+    channel_axis: int = -1
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-@dataclasses.dataclass
-class Survey:
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """How a model takes data of one layout, whatever is asked of it."""
+
     #: The dtype to feed each leaf of `x` in; `None` leaves it as it is.
     dtypes: list[str | None]
-    #: A `RowSpec` for each leaf of what is differentiated, `None` where it has no derivative.
-    point: Structure = None
-    output: RowSpec = RowSpec((), "float32")
-    selected: RowSpec = RowSpec((), "float32")
-    #: Numbers that one row produces on its way through the model.
-    activations: int = 0
-    #: What the output's head is found to be, where no layer shows it.
-    head: Head = Head("plain")
+    behaviour: Behaviour
     #: The batch size, for a model that accepts only one.
     fixed_rows: int | None = None
 
+    def cast(self, x: Structure) -> Structure:
+        return _cast(x, self.dtypes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    #: A `RowSpec` for each leaf of what is differentiated, `None` where it has no derivative.
+    point: Structure
+    output: RowSpec
+    #: The kind of that output's head.
+    head: str
+    selected: RowSpec
+    #: Numbers that one row produces on its way through the model.
+    activations: int
+    #: The model's, and any others that it reads.
+    variables: list[keras.Variable]
+
+    @functools.cached_property
+    def point_specs(self) -> list[RowSpec]:
+        return [spec for spec in tree.flatten(self.point) if spec is not None]
+
     @property
     def point_size(self) -> int:
-        return sum(spec.size for spec in tree.flatten(self.point) if spec is not None)
-
-    def cast(self, leaves: list[Any]) -> list[Any]:
-        return cast_leaves(leaves, self.dtypes)
+        return sum(spec.size for spec in self.point_specs)
 
 
-def take_survey(function: ModelFunction, x: Structure) -> Survey:
-    """Raises if a keyword does not fit the model, or nothing has a derivative."""
+def intake_of(
+    model: keras.Layer, x: Structure, batch_size: int | None = None, cache: ModelCache | None = None
+) -> Intake:
+    """Tries the model on a few rows, once. If it takes only whole batches, on one of those."""
+    cache, key = cache or cache_of(model), ("intake", layout_of(x))
+    return cache.get(key, lambda: _intake(model, x, batch_size, key), _is_general)
+
+
+def _is_general(intake: Intake) -> bool:
+    return intake.behaviour.settled and intake.fixed_rows is None
+
+
+def _intake(model: keras.Layer, x: Structure, batch_size: int | None, key: Hashable) -> Intake:
+    check_shapes(model, x)
     # A declared batch size rarely binds: a Sequential keeps that of the batch that built it.
-    declared = [
-        spec.shape[0] for spec in inputs.declarations(function.model, x) if spec is not None
+    declared = [spec.shape[0] for spec in declarations(model, x) if spec is not None]
+    states = [
+        layer.states
+        for layer in all_layers(model)
+        if getattr(layer, "stateful", False) and getattr(layer, "states", None)
     ]
-    if not declared or declared[0] is None:
-        return _survey(function, x, 2)
-    if not any(getattr(layer, "stateful", False) for layer in all_layers(function.model)):
-        with contextlib.suppress(Exception):  # An error about something else comes again below.
-            return _survey(function, x, 3 if declared[0] == 2 else 2)
-    return dataclasses.replace(_survey(function, x, declared[0]), fixed_rows=declared[0])
+    bound = tree.flatten(states)[0].shape[0] if states else None
+    rows = bound or next(iter(declared), None) or min(batch_size or math.inf, count_rows(x))
+
+    def attempt(sample: Structure, fixed_rows: int | None) -> Intake:
+        dtypes = data_dtypes(model, sample)
+        return Intake(
+            dtypes, try_model(model, _cast(sample, dtypes), any_rows=not fixed_rows), fixed_rows
+        )
+
+    def examine() -> Intake:
+        whole_size = rows * sum(
+            math.prod(leaf.shape[1:]) for leaf in tree.flatten(x) if leaf is not None
+        )
+        try:
+            if not bound:
+                intake = attempt(finite_rows(x, PROBE_ROWS), None)
+                if all(output.depends_on != "number" for output in intake.behaviour.outputs):
+                    if intake.behaviour.settled:
+                        share_behaviour(model, x, intake.behaviour)
+                    return intake
+        except Exception:  # An error about something else comes again below.
+            if whole_size > _MAX_WHOLE:
+                raise
+        return attempt(tree.map_structure(lambda leaf: resize_rows(leaf, rows), x), rows)
+
+    return cache_of(model).get(
+        (key, rows),
+        examine,
+        lambda intake: intake.fixed_rows is not None and intake.behaviour.settled,
+    )
 
 
-def _survey(function: ModelFunction, x: Structure, rows: int) -> Survey:
-    leaves = [resize_rows(leaf, rows) for leaf in tree.flatten(x)]
-    survey = Survey(data_dtypes(function.model, tree.pack_sequence_as(x, leaves)))
-    sample = tree.pack_sequence_as(x, survey.cast(leaves))
-    heads = []
+def take_survey(function: ModelFunction, x: Structure, intake: Intake) -> Survey:
+    """Raises if a keyword does not fit the model, or nothing has a derivative."""
+    rows, activations, found = intake.fixed_rows or 2, [], {}
+    layout = channel_axis(function.model)
+
+    def spec(tensor: Tensor) -> RowSpec:
+        return RowSpec(tuple(tensor.shape[1:]), dtype_of(tensor), layout)
+
+    def measure(_: Structure, result: Structure) -> Structure:
+        # Layers that are not innermost count too, to stand for what they hold inside.
+        activations.extend(
+            math.prod(size or 1 for size in leaf.shape) for leaf in floats_of(result)
+        )
+        return result
 
     def examine(tensors: Structure) -> None:
         point, run = function.open(tensors)
         if not floats_of(point):
             raise function.no_derivative(tensors)
 
-        def forward(value: Structure) -> tuple[Any, None]:
-            with tapped([_meter(survey, place) for place in places(function.model)]):
-                y, head = function.pick(run(value))
+        def forward(value: Structure) -> Tensor:
+            activations.clear()
+            with tapped([call_tap(place.layer, measure) for place in places(function.model)]):
+                forward_pass = run(value)
+            y, head = function.pick(forward_pass)
             if y.shape[0] != rows:
                 raise ValueError(
                     f"The output must have one row per example. For {rows} rows, model "
-                    f"'{function.model.name}' gave shape {tuple(y.shape)}."
+                    f"'{function.model.name}' gave shape {tuple(y.shape)}. `kgrad.ops.gradient` "
+                    "differentiates a batch as a whole."
                 )
-            heads.append(head.kind)
-            survey.output = _spec(y)
-            any_index = ops.zeros((rows,), "int32")
-            selected = function.target.select(y, head, any_index)
-            survey.selected = _spec(selected)
-            return selected, None
+            selected = function.target.select(y, head, ops.zeros((rows,), "int32"))
+            found.update(
+                output=spec(y),
+                selected=spec(selected),
+                head=head.kind,
+            )
+            return selected
 
-        linearized = Linearization(forward, point)
+        linearized = Linearization(lambda value: (without_detours(forward, value), None), point)
         linearized.pull([ops.ones_like(linearized.y)])
         if not any(linearized.connected):
             raise function.no_derivative(tensors)
-        survey.point = linearized.like_x(
-            [_spec(leaf) for leaf in linearized.inputs], drop_unconnected=True
+        found["point"] = linearized.like_x(
+            list(map(spec, linearized.inputs)), drop_unconnected=True
         )
+        activations.extend(math.prod(leaf.shape) for leaf in linearized.inputs)
 
-    _dry_run(examine, sample)
-    survey.activations = survey.activations // rows + survey.point_size
-    if heads == ["unknown"] and survey.output.shape[-1:] > (1,) and _sums_to_one(function, sample):
-        survey.head = Head("distribution")
-    return survey
-
-
-def running_order(model: keras.Layer, x: Structure) -> list[str]:
-    """The paths of the model's layers, in the order in which they finish."""
-    leaves = [resize_rows(leaf, 2) for leaf in tree.flatten(x)]
-    sample = tree.pack_sequence_as(
-        x, cast_leaves(leaves, data_dtypes(model, tree.pack_sequence_as(x, leaves)))
+    read = dry_run(examine, x, intake)
+    variables = {id(variable): variable for variable in (*function.model.variables, *read)}
+    return Survey(
+        **found, activations=max(1, sum(activations) // rows), variables=list(variables.values())
     )
-    order: list[str] = []
-
-    def note(path: str, _: Structure, result: Structure) -> Structure:
-        order.append(path)
-        return result
-
-    with tapped([call_tap(p.layer, functools.partial(note, p.path)) for p in places(model)]):
-        _dry_run(lambda tensors: model(tensors, training=False), sample)
-    return order
 
 
-def _meter(survey: Survey, place: Any) -> Structure:
-    def measure(_: Structure, result: Structure) -> Structure:
-        # Layers that are not innermost count too, to stand for what they hold inside.
-        survey.activations += sum(
-            math.prod(size or 1 for size in leaf.shape) for leaf in floats_of(result)
-        )
-        return result
-
-    return call_tap(place.layer, measure)
-
-
-def _sums_to_one(function: ModelFunction, sample: Structure) -> bool:
-    """Whether the output is a softmax in disguise. Moving the rows rules out coincidence."""
-    random = np.random.default_rng(0)
-    floats = floats_of(sample)
-    moved = [leaf + random.uniform(0, 0.1, leaf.shape).astype(leaf.dtype) for leaf in floats]
-
-    def check(tensors: list[Any]) -> Structure:
-        x = replace_leaves(sample, float_positions(sample), tensors)
-        return on_simplex(function.pick(function.run(to_tensors(x)))[0])
-
-    return bool(native.program(jit=False)(check, function.model.variables, moved))
+def dry_run(
+    examine: Callable[[Structure], object], x: Structure, intake: Intake
+) -> list[keras.Variable]:
+    """Call `examine` on tensors like a few rows of `x`. Return the variables that it read."""
+    if intake.fixed_rows:
+        sample = tree.map_structure(lambda leaf: resize_rows(leaf, intake.fixed_rows or 0), x)
+    else:
+        sample = finite_rows(x, 2)
+    with isolated() as scope:
+        native.dry_run(examine, to_tensors(intake.cast(sample)))
+    return list(scope.reads.values())
 
 
-def _spec(tensor: Tensor) -> RowSpec:
-    return RowSpec(tuple(tensor.shape[1:]), dtype_of(tensor))
-
-
-def _dry_run(examine: Callable[[Structure], object], sample: Structure) -> None:
-    with isolated():
-        native.dry_run(examine, to_tensors(sample))
+def _cast(x: Structure, dtypes: list[str | None]) -> Structure:
+    if not tree.is_nested(x):
+        return cast_leaves([x], dtypes)[0]
+    return tree.pack_sequence_as(x, cast_leaves(tree.flatten(x), dtypes))

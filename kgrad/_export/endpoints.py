@@ -1,16 +1,21 @@
 """The functions that an export serves, whatever its format."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
-from keras import tree
+from keras import ops, tree
 
-from kgrad._core.structures import replace_leaves, widened
+from kgrad._backend import Tensor
+from kgrad._core.structures import layout_of, replace_leaves, widened
 from kgrad._core.types import Structure
-from kgrad._engine.survey import Survey, take_survey
-from kgrad._export.signature import example_of
+from kgrad._engine.survey import intake_of, take_survey
+from kgrad._export.signature import examples_of
 from kgrad._models.function import ModelFunction
+from kgrad._models.integers import as_tensors
+from kgrad._models.preprocessing import Preprocessed
+from kgrad._operators.columns import Columns, columns_by_derivative
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
@@ -26,34 +31,78 @@ class Endpoint(NamedTuple):
 
 
 def endpoints_of(
+    model: keras.Model,
     function: ModelFunction,
     signature: Structure,
     names: Sequence[str],
-    columns: Sequence[int] | None,
+    columns: Columns,
 ) -> list[Endpoint]:
     """`serve`, and then an endpoint for each of the derivatives in `names`."""
-    survey = take_survey(function, tree.map_structure(example_of, signature))
-    function = ModelFunction(function.model, function.selection, survey.head)
+    chosen = columns_by_derivative(columns, names, warn=True)
+    example = examples_of(signature, 32)
+    intake = intake_of(function.model, example)
+    function = function.knowing(intake.behaviour, model)
+    survey = take_survey(function, example, intake)
     function.target.check_range((None, *survey.output.shape))
+    point = survey.point
+    if any(OPERATORS[name].direction for name in names) and layout_of(
+        longer := examples_of(signature, 64)
+    ) != layout_of(example):
+        point = tree.map_structure(
+            _common_sizes, point, take_survey(function, longer, intake).point
+        )
     serve = Endpoint("serve", lambda x: function.model(x, training=False), [signature])
-    return [serve, *(_derivative(name, function, survey, signature, columns) for name in names)]
+    return [serve, *(_derivative(name, function, point, signature, chosen) for name in names)]
+
+
+def _common_sizes(short: Structure, long: Structure) -> Structure:
+    """A size that follows that of the input is unknown."""
+    sizes = short and tuple(a if a == b else None for a, b in zip(short.shape, long.shape))
+    return short and dataclasses.replace(short, shape=sizes)
+
+
+def _with_sizes_of(direction: Tensor, like: Tensor) -> Tensor:
+    """JAX names each unknown size apart. Where two that should be equal are not, this is NaN."""
+    for axis, (have, want) in enumerate(zip(direction.shape, like.shape)):
+        if have is not None and want is not None and have != want:
+            same = ops.sum(ops.ones((have,))) == ops.sum(ops.ones((want,)))
+            direction = ops.where(
+                same,
+                ops.take(direction, ops.cumsum(ops.ones((want,), "int32")) - 1, axis=axis),
+                float("nan"),
+            )
+    return direction
 
 
 def _derivative(
     name: str,
     function: ModelFunction,
-    survey: Survey,
+    point: Structure,
     signature: Structure,
-    columns: Sequence[int] | None,
+    columns: Mapping[str, Sequence[int] | None],
 ) -> Endpoint:
-    specs = tree.flatten(survey.point)
+    specs = tree.flatten(point)
     positions = [position for position, spec in enumerate(specs) if spec is not None]
 
     def compute(x: Structure, direction: Structure) -> Structure:
         # As in the survey, half-precision inputs are differentiated in float32.
-        subject = FunctionAtPoint.of_model(function, widened(x))
+        subject = FunctionAtPoint.of_model(
+            function,
+            as_tensors(function.model, widened(x))
+            if isinstance(function.model, Preprocessed)
+            else widened(x),
+            sums=OPERATORS[name].sums,
+        )
         if direction is not None:
-            direction = replace_leaves(survey.point, positions, tree.flatten(direction))
+            direction = replace_leaves(
+                point,
+                positions,
+                map(
+                    _with_sizes_of,
+                    tree.flatten(direction),
+                    (tree.flatten(subject.x)[at] for at in positions),
+                ),
+            )
         return _servable(derive(subject, [name], Options(direction, columns))[name])
 
     if OPERATORS[name].direction is None:
@@ -65,7 +114,7 @@ def _derivative(
         for at in positions
     ]
     if len(positions) == len(specs):
-        return Endpoint(name, compute, [signature, tree.pack_sequence_as(survey.point, directions)])
+        return Endpoint(name, compute, [signature, tree.pack_sequence_as(point, directions)])
     return Endpoint(
         name, compute, [signature, directions[0] if len(directions) == 1 else directions]
     )

@@ -7,13 +7,15 @@ from typing import Any
 import keras
 
 from kgrad._backend import NAME
-from kgrad._core.types import TargetLike
+from kgrad._core.types import TargetLike, Wrt
 from kgrad._export.endpoints import DERIVATIVES, endpoints_of
 from kgrad._export.saved_model import write_saved_model
-from kgrad._export.signature import input_specs
+from kgrad._export.signature import examples_of, input_specs
 from kgrad._models.function import ModelFunction
-from kgrad._models.layer_tree import require_built
+from kgrad._models.layer_tree import require_built, require_honest_precision, require_layer
+from kgrad._models.preprocessing import for_inputs, setting_for
 from kgrad._models.selection import Selection
+from kgrad._operators.columns import Columns, numbered, require_feature_names
 from kgrad._settings.arguments import require_names
 
 
@@ -24,9 +26,11 @@ def export(
     derivatives: Sequence[str] = ("gradient",),
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
-    columns: Sequence[int] | None = None,
+    preprocess: bool | None = None,
+    columns: Columns = None,
+    feature_names: Sequence[str] | None = None,
     input_signature: Sequence[Any] | None = None,
     verbose: bool = False,
 ) -> None:
@@ -37,11 +41,11 @@ def export(
 
     Args:
         model: A built model, on the TensorFlow or JAX back end.
-        path: The directory to write.
+        path: The directory to write, or a URI that TensorFlow can write to.
         derivatives: Any of "gradient", "jacobian", "hessian", "laplacian", "divergence", "jvp"
             and "hvp". The last two take the direction as a second argument.
-        target, output, wrt, logits: As in `kgrad.gradient`.
-        columns: As in `kgrad.laplacian`.
+        target, output, wrt, logits, preprocess: As in `kgrad.gradient`.
+        columns, feature_names: As in `kgrad.Derivatives`.
         input_signature: As in `model.export`: a list that holds a `keras.InputSpec`, or a
             structure of them. Needed for a subclassed model whose inputs are not all floats.
         verbose: Whether to print the endpoints.
@@ -63,9 +67,15 @@ def export(
             "load that file in a process with KERAS_BACKEND=tensorflow, and export it there."
         )
     names = require_names("derivatives", derivatives, DERIVATIVES)
-    function = ModelFunction.of(model, Selection.of(target, output, wrt, logits))
-    require_built(function.model)
-    signature = input_specs(function.model, input_signature)
+    selection = Selection.of(target, output, wrt, logits, setting_for(model, preprocess))
+    inner = require_layer(model)
+    require_honest_precision(inner)
+    require_built(inner)
+    signature = input_specs(inner, input_signature, raw=bool(selection.preprocess))
+    function = ModelFunction(
+        for_inputs(inner, examples_of(signature, 32), selection.preprocess), selection
+    )
+    columns = numbered(columns, require_feature_names(feature_names))
     write_saved_model(
-        function.model, endpoints_of(function, signature, names, columns), path, verbose
+        inner, endpoints_of(model, function, signature, names, columns), path, verbose
     )

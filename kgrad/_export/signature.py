@@ -4,14 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import tree
 
 from kgrad._core.types import Structure
 from kgrad._models.inputs import declared_inputs, float_dtype
+from kgrad._models.preprocessing import preprocessor_of, tokenizer_of
+from kgrad._models.samples import rows_like
 
 
-def input_specs(model: keras.Model, input_signature: Any) -> Structure:
+def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) -> Structure:
+    """With `raw`, a keras-hub task's are the images that its preprocessor takes."""
+    if (
+        raw
+        and preprocessor_of(model) is not None
+        and (tokenizer_of(model) or input_signature is None)
+    ):
+        raise ValueError(
+            "An export can preprocess only images, and needs their size: pass `input_signature="
+            "[keras.InputSpec(shape=(None, height, width, 3), dtype=...)]`, or `preprocess=False`."
+        )
+
     def spec(like: Structure) -> keras.InputSpec:
         dtype = keras.backend.standardize_dtype(like.dtype)
         return keras.InputSpec(
@@ -42,6 +54,9 @@ def _any_rows(shape: Sequence[Any], dtype: str, name: str | None = None) -> kera
     return keras.InputSpec(shape=(None, *shape[1:]), dtype=dtype, name=name)
 
 
-def example_of(spec: keras.InputSpec) -> np.ndarray:
-    shape = [2, *(size or 32 for size in spec.shape[1:])]
-    return np.full(shape, "", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
+def examples_of(signature: Structure, unknown: int) -> Structure:
+    """A few rows that fit the signature, with `unknown` for each size that it leaves open."""
+    return rows_like(
+        tree.map_structure(lambda s: keras.KerasTensor(s.shape, s.dtype), signature),
+        unknown=unknown,
+    )

@@ -1,25 +1,31 @@
 """A model as a function from what `wrt` names to what `output` and `logits` name."""
 
+import contextlib
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor
-from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.state import isolated
-from kgrad._core.structures import describe, replace_leaves, widened
-from kgrad._core.tensors import is_float
+from kgrad._core.structures import describe, floats_of, replace_leaves
+from kgrad._core.tensors import as_matrix, is_float, static_size
 from kgrad._core.types import Structure
 from kgrad._models import inputs, layer_tree
+from kgrad._models.behaviour import Behaviour, OutputBehaviour, behaviour_at
+from kgrad._models.calling import call_model
+from kgrad._models.classifiers import logit_outputs, warn_of_sum
 from kgrad._models.heads import Head, HeadFinder
+from kgrad._models.integers import as_tensors
+from kgrad._models.outputs import output_names
+from kgrad._models.plain_layers import unfused, without_remat
+from kgrad._models.preprocessing import for_inputs, setting_for, task_of
 from kgrad._models.selection import Selection
-from kgrad._models.taps import call_tap, tapped
+from kgrad._models.sites import Site, capture, find_site, in_place_of, intercepted
+from kgrad._models.taps import tapped
 from kgrad._models.targets import Target
 
 
@@ -31,77 +37,133 @@ class ForwardPass(NamedTuple):
     heads: list[Head]
 
 
-class _Captured(BaseException):
-    """Ends a pass early. Not an `Exception`, so that Keras does not rewrite it."""
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelFunction:
     model: keras.Layer
     selection: Selection
-    #: What a test found the output's head to be, for when no layer shows it.
-    tested_head: Head = Head()
+    #: What a trial found, for the heads that no layer shows and for how the rows are related.
+    behaviour: Behaviour = Behaviour()
+    #: The positions of the outputs that are known to be a classifier's logits.
+    logit_positions: frozenset[int] = frozenset()
+    #: Whether, as for a loss, no `output` means all of them.
+    spans_outputs: bool = False
 
     @classmethod
-    def of(cls, model: keras.Layer, selection: Selection) -> Self:
-        inner = layer_tree.unwrap(model)
-        if not isinstance(inner, keras.Layer):
-            raise TypeError(
-                "`model` must be a Keras model or layer. For a plain function use `kgrad.ops`. "
-                f"Received: model={model!r}"
-            )
+    def of(cls, model: keras.Layer, selection: Selection, x: Structure) -> Self:
+        """For the tensors `x`, which may be traced."""
+        inner = layer_tree.require_layer(model)
         layer_tree.require_honest_precision(inner)
-        return cls(inner, selection)
+        inner = for_inputs(
+            inner,
+            as_tensors(None, x, differentiated=False),
+            setting_for(model, selection.preprocess),
+        )
+        return cls(inner, selection).knowing(
+            behaviour_at(inner, as_tensors(inner, x, differentiated=False)), model
+        )
+
+    def knowing(self, behaviour: Behaviour, given: keras.Layer) -> Self:
+        """`given` is the model as the user passed it."""
+        positions = logit_outputs(given, behaviour.layout) if behaviour.outputs else frozenset()
+        return dataclasses.replace(self, behaviour=behaviour, logit_positions=positions)
 
     @property
     def target(self) -> Target:
         return self.selection.target
 
     @property
-    def wrt(self) -> str | None:
+    def wrt(self) -> str | tuple[str, ...] | None:
         return self.selection.wrt
 
-    def input_position(self, x: Structure) -> int | None:
-        """The leaf of `x` that `wrt` names, if it names one."""
-        names = inputs.input_names(self.model, x)
-        return names.index(self.wrt) if self.wrt in names else None
+    def sites(self, x: Structure) -> list[Site]:
+        """What `wrt` names, in the order in which the point flattens."""
+        if self.wrt is None:
+            return []
+        names = [self.wrt] if isinstance(self.wrt, str) else sorted(self.wrt)
+        return [find_site(self.model, name, self._input_names(x)) for name in names]
 
-    def inner_layer(self, x: Structure) -> layer_tree.Place | None:
-        if self.wrt is None or self.input_position(x) is not None:
-            return None
-        return layer_tree.find_layer(self.model, self.wrt, inputs.input_names(self.model, x))
+    def input_position(self, x: Structure) -> int | None:
+        """The leaf of `x` that `wrt` names, if it names just that."""
+        return self.sites(x)[0].position if isinstance(self.wrt, str) else None
+
+    def starts_at_inputs(self, x: Structure) -> bool:
+        """Whether the point is `x`, or one leaf of it."""
+        return self.wrt is None or self.input_position(x) is not None
 
     def point_names(self, x: Structure) -> list[str]:
-        return [self.wrt] if self.wrt else inputs.input_names(self.model, x)
+        return [site.name for site in self.sites(x)] or self._input_names(x)
 
     def no_derivative(self, x: Structure) -> ValueError:
         return inputs.no_derivative_error(self.model, self.point_names(x))
 
+    @property
+    def chosen_behaviour(self) -> OutputBehaviour:
+        outputs = self.behaviour.outputs
+        if not outputs:
+            return OutputBehaviour()
+        if self._takes_all(len(outputs)):
+            return max(outputs, key=lambda each: (each.coupled, each.depends_on != "nothing"))
+        return outputs[self.output_position(self.behaviour.layout)]
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether each row of the chosen output is known to depend on no other."""
+        return bool(self.behaviour.outputs) and not self.chosen_behaviour.coupled
+
+    def require_own_rows(self, what: str) -> None:
+        self.chosen_behaviour.require_own_rows(self.model, what)
+
     def open(
         self, x: Structure, training: bool | None = False
-    ) -> tuple[Any, Callable[[Any], ForwardPass]]:
+    ) -> tuple[Structure, Callable[[Structure], ForwardPass]]:
         """Return the value of `wrt` at `x`, and the model as a function of that value."""
-        if place := self.inner_layer(x):
-            point = self._capture(place, x, training)
-            return point, lambda value: self._run_with(place, value, x, training)
-        position = self.input_position(x)
-        if position is None:
+        sites = self.sites(x)
+        if not sites:
             return x, functools.partial(self.run, training=training)
-        point = tree.flatten(x)[position]
-        return point, lambda value: self.run(replace_leaves(x, [position], [value]), training)
+        at_inputs = {site.name: site.position for site in sites if site.position is not None}
+        inner = [site for site in sites if site.place]
+        start = {name: tree.flatten(x)[position] for name, position in at_inputs.items()}
+        if inner:
+            with self._plain_layers():
+                start |= capture(inner, lambda: call_model(self.model, x, training))
+
+        def run(value: Structure) -> ForwardPass:
+            values = {self.wrt: value} if isinstance(self.wrt, str) else value
+
+            def substitute(site: Site, result: Structure) -> Structure:
+                if (
+                    len(sites) > 1
+                ):  # As a change, so that a site before this one keeps its way through.
+                    return tree.map_structure(_changed, result, values[site.name], start[site.name])
+                # Rules that ran before this layer are not on the way.
+                for trace in running.traces[-1:]:
+                    trace.nonlinear_rules.clear()
+                return tree.map_structure(in_place_of, result, values[site.name])
+
+            with intercepted(inner, substitute):
+                return self.run(
+                    replace_leaves(x, at_inputs.values(), map(values.get, at_inputs)), training
+                )
+
+        names = self.wrt or ()
+        return start[names] if isinstance(names, str) else {
+            name: start[name] for name in names
+        }, run
 
     def run(self, x: Structure, training: bool | None = False) -> ForwardPass:
         return self.watch(functools.partial(call_model, self.model, x, training))
 
-    def watch(self, forward: Callable[[], Any]) -> ForwardPass:
+    def watch(self, forward: Callable[[], Structure]) -> ForwardPass:
         """Run `forward`, which ends as the model does, and note the heads of its outputs."""
         finder = HeadFinder(self.model)
-        with tapped(finder.taps):
+        with self._plain_layers(), tapped(finder.taps):
             outputs = forward()
         return ForwardPass(outputs, [finder.head_of(leaf) for leaf in tree.flatten(outputs)])
 
     def pick(self, run: ForwardPass) -> tuple[Tensor, Head]:
         """The tensor that `output` and `logits` name, and its head."""
+        if self._takes_all(len(run.heads)):
+            return as_matrix([y for y in floats_of(run.outputs) if len(y.shape)]), Head("plain")
         position = self.output_position(run.outputs)
         y, head = tree.flatten(run.outputs)[position], run.heads[position]
         if not is_float(y) or not len(y.shape):
@@ -109,8 +171,14 @@ class ModelFunction:
                 "The output must be a float tensor with one row per example; choose another with "
                 f"`output`. Model '{self.model.name}' gave {describe(y)} of {y.dtype}."
             )
+        if head.kind == "unknown":
+            head = self.behaviour.of(position).head
+        if head.kind in ("plain", "unknown") and position in self.logit_positions:
+            head = Head("logits")
         if not self.selection.logits:
-            return y, self.tested_head if head.kind == "unknown" else head
+            return y, head
+        if head.kind == "logits":
+            return y, Head("scores")
         if head.logits is None:
             raise ValueError(
                 f"`logits=True` needs an output that comes straight from a softmax or sigmoid "
@@ -119,89 +187,42 @@ class ModelFunction:
             )
         return head.logits, Head("scores" if head.kind == "softmax" else "plain", axis=head.axis)
 
+    def warn_if_logits_are_summed(self, y: Tensor, head: Head) -> None:
+        if self.target.kind == "default" and head.kind == "logits" and static_size([y]) != 1:
+            warn_of_sum(self.model, of_logits=True)
+
     def output_position(self, outputs: Structure) -> int:
-        names = output_names(self.model, outputs)
-        if self.selection.output is None and len(names) == 1:
+        names, output = output_names(self.model, outputs), self.selection.output
+        if output is None and len(names) == 1:
             return 0
-        if self.selection.output in names:
-            return names.index(self.selection.output)
-        if isinstance(self.selection.output, int) and -len(names) <= self.selection.output < len(
-            names
-        ):
+        if output in names:
+            return names.index(output)
+        if isinstance(output, int) and -len(names) <= output < len(names):
+            if not isinstance(outputs, dict) or len(outputs) != len(names):
+                return output % len(names)
             # Positions count as the user wrote them; dict leaves are stored sorted by key.
-            flat_dict = isinstance(outputs, dict) and len(outputs) == len(names)
-            return (
-                names.index(self._dict_order(outputs)[self.selection.output])
-                if flat_dict
-                else self.selection.output
+            task = task_of(self.model)
+            return names.index(
+                list(task.output if isinstance(task, keras.Function) else outputs)[output]
             )
         raise ValueError(
             f"Model '{self.model.name}' has the output(s) {names}: pass one name or position as "
-            f"`output`. Received: output={self.selection.output!r}"
+            f"`output`. Received: output={output!r}"
         )
 
-    def _dict_order(self, outputs: dict[str, Any]) -> list[str]:
-        return list(self.model.output if isinstance(self.model, keras.Function) else outputs)
+    def _takes_all(self, count: int) -> bool:
+        return self.spans_outputs and self.selection.output is None and count > 1
 
-    def _capture(self, place: layer_tree.Place, x: Structure, training: bool | None) -> Structure:
-        captured = []
+    def _input_names(self, x: Structure) -> list[str]:
+        return inputs.input_names(task_of(self.model), x)
 
-        def capture(_: Structure, result: Structure) -> None:
-            captured.append(result)
-            raise _Captured
-
-        try:
-            # The scope drops this pass's effects, so the real one draws the same dropout masks.
-            with isolated(), tapped([call_tap(place.layer, capture)]):
-                call_model(self.model, x, training)
-        except _Captured:
-            # In a half type, a small gradient would underflow on arrival.
-            return widened(captured[0])
-        raise ValueError(
-            f"Layer '{place.path}' never runs in this call of model '{self.model.name}', so it has "
-            f"no output to differentiate. Choose a layer that does. Received: wrt={self.wrt!r}"
-        )
-
-    def _run_with(
-        self, place: layer_tree.Place, value: Structure, x: Structure, training: bool | None
-    ) -> ForwardPass:
-        fired: list[bool] = []
-
-        def substitute(new: Tensor, old: Tensor) -> Tensor:
-            # A new tensor, so that the mask of this pass does not stick to the caller's.
-            return with_mask(ops.cast(new, old.dtype) * 1, get_mask(old)) if is_float(old) else old
-
-        def replace(_: Structure, result: Structure) -> Structure:
-            if fired:
-                raise ValueError(
-                    f"Layer '{place.path}' runs several times in one call, so it has no single "
-                    "output. Put a named `keras.layers.Identity` after the use that you mean and "
-                    f"pass its name. Received: wrt={self.wrt!r}"
-                )
-            fired.append(True)
-            for trace in running.traces[
-                -1:
-            ]:  # Rules that ran before this layer are not on the way.
-                trace.nonlinear_rules.clear()
-            return tree.map_structure(substitute, value, result)
-
-        with tapped([call_tap(place.layer, replace)]):
-            return self.run(x, training)
+    @contextlib.contextmanager
+    def _plain_layers(self) -> Iterator[None]:
+        layers = layer_tree.all_layers(self.model)
+        looks_inside = self.wrt is not None or self.selection.logits
+        with unfused(layers), without_remat(layers) if looks_inside else contextlib.nullcontext():
+            yield
 
 
-def output_names(model: keras.Layer, outputs: Structure) -> list[str]:
-    paths = [path for path, _ in tree.flatten_with_path(outputs)]
-    declared = getattr(model, "output_names", None)
-    if not isinstance(outputs, dict) and declared and len(declared) == len(paths):
-        return list(declared)
-    return ["/".join(map(str, path)) or "output" for path in paths]
-
-
-def trains_in_fit(model: keras.Layer) -> bool:
-    """Whether `fit` runs `model` in training mode: only if its `call` takes that argument."""
-    return "training" in inspect.signature(model.call).parameters
-
-
-def call_model(model: keras.Layer, x: Structure, training: bool | None) -> Structure:
-    """Call `model`, naming the mode even if its `call` does not, so that sublayers inherit it."""
-    return model(x) if training is None else model(x, training=training)
+def _changed(old: Tensor, new: Tensor, start: Tensor) -> Tensor:
+    return in_place_of(old, old + ops.cast(new - start, old.dtype)) if is_float(old) else old

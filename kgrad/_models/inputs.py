@@ -1,14 +1,12 @@
 """A model's declared inputs, and how users' values line up with them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops, tree
+from keras import tree
 
 from kgrad._backend import native
-from kgrad._core.structures import describe, is_list_of_numbers, leaf_names
+from kgrad._core.structures import describe, leaf_names
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Structure
 from kgrad._models.layer_tree import places, uses_dtype
@@ -28,7 +26,7 @@ def declarations(model: Any, x: Structure) -> list[keras.KerasTensor | None]:
     if declared is None:
         return [None] * len(leaves)
     if isinstance(x, dict):
-        by_name = _by_name(declared)
+        by_name = inputs_by_name(declared)
         if missing := [name for name in by_name if name not in x]:
             raise ValueError(
                 f"`x` lacks the input(s) {missing} of model '{model.name}'. Pass a dict with the "
@@ -37,8 +35,8 @@ def declarations(model: Any, x: Structure) -> list[keras.KerasTensor | None]:
         declared = {name: by_name.get(name) for name in x}
     if len(tree.flatten(declared)) != len(leaves):
         raise ValueError(
-            f"Model '{model.name}' takes the input(s) {list(_by_name(declared))}; pass one array "
-            f"for each. Received: x={describe(x)}"
+            f"Model '{model.name}' takes the input(s) {list(inputs_by_name(declared))}; pass one "
+            f"array for each. Received: x={describe(x)}"
         )
     return tree.flatten(declared)
 
@@ -53,23 +51,15 @@ def input_names(model: Any, x: Structure) -> list[str]:
 
 def float_dtype(model: Any) -> str:
     """The dtype in which float inputs are differentiated. Half types would lose the result."""
-    return "float64" if uses_dtype(model, "float64") else keras.config.floatx()
+    precise = uses_dtype(model, "float64") or (declares_float64(model) and native.has_float64())
+    return "float64" if precise else keras.config.floatx()
 
 
-def as_arrays(model: Any, x: Structure) -> Structure:
-    """`x` as a structure of NumPy arrays, one per input, copying nothing that is an array."""
-    declared = declared_inputs(model)
-    several = isinstance(declared, dict) or len(tree.flatten(declared)) > 1
-    if hasattr(x, "columns") and several:
-        x = {name: x[name] for name in x.columns}
-    if isinstance(x, Mapping):
-        wanted = _by_name(declared) if declared is not None else x
-        if not all(name in x for name in wanted):
-            declarations(model, dict.fromkeys(x))
-        return {name: _leaves_as_arrays(x[name]) for name in x if name in wanted}
-    if several and isinstance(x, list | tuple):
-        return type(x)(map(_leaves_as_arrays, x))
-    return _leaves_as_arrays(x)
+def declares_float64(model: Any) -> bool:
+    return any(
+        spec is not None and spec.dtype == "float64"
+        for spec in tree.flatten(declared_inputs(model))
+    )
 
 
 def check_shapes(model: Any, x: Structure) -> None:
@@ -109,21 +99,7 @@ def no_derivative_error(model: Any, names: list[str]) -> ValueError:
     )
 
 
-def _by_name(declared: Structure) -> dict[str, Any]:
+def inputs_by_name(declared: Structure) -> dict[str, Any]:
     if isinstance(declared, dict):
         return dict(declared)
     return {spec.name: spec for spec in tree.flatten(declared)}
-
-
-def _leaves_as_arrays(value: Structure) -> Structure:
-    if value is None or isinstance(value, np.ndarray):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _leaves_as_arrays(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not is_list_of_numbers(list(value)):
-        return type(value)(map(_leaves_as_arrays, value))
-    if hasattr(value, "toarray"):  # SciPy's sparse matrices. Their gradient is dense anyway.
-        return value.toarray()
-    if hasattr(value, "to_numpy"):  # pandas. Keras gives a Series a column axis.
-        return value.to_numpy().reshape(len(value), *(value.shape[1:] or (1,)))
-    return native.to_numpy(value) if ops.is_tensor(value) else np.asarray(value)

@@ -4,25 +4,36 @@ A `keras.Input` settles it. Where none is declared, data and tensors differ on p
 
 - Data has whatever dtype its file had, so it is cast wherever floats have a derivative.
 - A tensor's dtype is its author's choice. Beside floats, integers stay. Alone, they are the only
-  thing that can have been meant, and are cast.
+  thing that can have been meant, and are cast. Layers, penalties and the checker have no `None` to
+  show for an integer that stays, so they warn if it is used as a number.
 """
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import outside_any_trace
 from kgrad._core.linearization import Linearization
-from kgrad._core.state import isolated
-from kgrad._core.structures import floats_of, is_list_of_numbers, replace_leaves, to_tensors
+from kgrad._core.state import isolated, on_the_side
+from kgrad._core.structures import (
+    floats_of,
+    is_list_of_numbers,
+    layout_of,
+    replace_leaves,
+    to_tensors,
+)
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._models.inputs import declarations, float_dtype
+from kgrad._models.cache import once_per_structure
+from kgrad._models.inputs import declarations, float_dtype, input_names
+from kgrad._models.samples import rows_like, stand_in_values
 
 
 def data_dtypes(model: keras.Layer, x: Structure) -> list[str | None]:
@@ -88,13 +99,49 @@ def as_tensors(
     return tree.pack_sequence_as(x, list(map(convert, leaves, declarations(model, x))))
 
 
-def as_tested_tensors(model: keras.Layer | None, x: Structure, call: TensorFunction) -> Structure:
+def as_tested_tensors(
+    model: keras.Layer | None,
+    x: Structure,
+    call: TensorFunction,
+    names: Callable[[Structure], list[str]],
+) -> Structure:
     """`as_tensors` for a check, in which ids alone are fine: the weights have gradients too."""
     unchanged = as_tensors(model, x, differentiated=False)
+    positions = _integer_positions(unchanged)
+    numbers = positions and _used_as_numbers(call, unchanged, positions, float_dtype(model))
     if floats_of(unchanged):
+        _warn_left_out("`check_gradients`", [names(unchanged)[at] for at in numbers])
         return unchanged
-    numbers = _used_as_numbers(call, unchanged, _integer_positions(unchanged), float_dtype(model))
     return as_tensors(model, x) if numbers else unchanged
+
+
+def warn_of_integers_left_out(model: keras.Layer, x: Structure, owner: str) -> None:
+    """For the tensors `x`, where only the floats are differentiated. It warns once for a model."""
+    specs = declarations(model, x)
+    positions = [at for at in _integer_positions(x) if specs[at] is None]
+    if not positions or not floats_of(x) or not all(len(leaf.shape) for leaf in floats_of(x)):
+        return
+
+    def attempt() -> list[int]:
+        with isolated(stand_in_values(model)):
+            call = functools.partial(model, training=False)
+            sample, dtype = to_tensors(rows_like(x)), float_dtype(model)
+            return on_the_side(model, lambda: _used_as_numbers(call, sample, positions, dtype))
+
+    def examine() -> None:
+        names = input_names(model, x)
+        _warn_left_out(owner, [names[at] for at in outside_any_trace(attempt)])
+
+    once_per_structure(model, ("integers", owner, layout_of(x)), examine)
+
+
+def _warn_left_out(owner: str, names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{owner} leaves out the integer input(s) {names}, though they are used as numbers. "
+            "To differentiate with respect to them too, pass them as floats.",
+            stacklevel=2,
+        )
 
 
 def _used_as_numbers(

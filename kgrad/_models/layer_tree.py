@@ -1,15 +1,12 @@
 """The layers inside a model, their paths, and the paths of their weights."""
 
 import collections
-import difflib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops
 
-from kgrad._backend.keras_internals import direct_sublayers
-from kgrad._core.tensors import dtype_of
+from kgrad._backend.keras_internals import direct_sublayers, float64_is_honoured
 
 
 class Place(NamedTuple):
@@ -26,6 +23,16 @@ def unwrap(model: Any) -> Any:
     return model
 
 
+def require_layer(model: Any) -> keras.Layer:
+    inner = unwrap(model)
+    if not isinstance(inner, keras.Layer):
+        raise TypeError(
+            "`model` must be a Keras model or layer. For a plain function use `kgrad.ops`. "
+            f"Received: model={model!r}"
+        )
+    return inner
+
+
 def places(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[Place]:
     """Every layer below `layer`, depth first. A shared layer appears once per parent."""
     repeats = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
@@ -39,34 +46,6 @@ def places(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[P
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return [layer, *(place.layer for place in places(layer))]
-
-
-def find_layer(model: keras.Layer, name: str, input_names: list[str]) -> Place:
-    """The layer that `wrt=name` means: a full path, or the unique end of one."""
-    every = list(places(model))
-    found = [place for place in every if place.path == name and "/" in name]
-    found = found or [place for place in every if f"/{place.path}".endswith(f"/{name}")]
-    found = found or [p for p in every if f"{model.name}/{p.path}" == name]
-    if not found:
-        known = input_names + [place.path for place in every]
-        by_name = {path.rsplit("/", 1)[-1]: path for path in known} | {path: path for path in known}
-        near = [by_name[match] for match in difflib.get_close_matches(name, by_name, 5, 0.5)]
-        listed = f"Did you mean one of {sorted(set(near))}?" if near else f"It has {known[:20]}."
-        raise ValueError(
-            f"`wrt` must name an input or a layer of model '{model.name}'. {listed} "
-            f"Received: wrt={name!r}"
-        )
-    if len({id(place.layer) for place in found}) > 1:
-        paths = [p.path if "/" in p.path else f"{model.name}/{p.path}" for p in found]
-        raise ValueError(
-            f"`wrt` is ambiguous: pass one of the paths {paths}. Received: wrt={name!r}"
-        )
-    if loop := found[0].repeated_by:
-        raise ValueError(
-            f"Layer '{found[0].path}' runs several times inside '{loop.name}', so it has no single "
-            f"output. Use wrt={loop.name!r}. Received: wrt={name!r}"
-        )
-    return found[0]
 
 
 def weight_paths(layer: keras.Layer) -> dict[int, str]:
@@ -98,6 +77,12 @@ def uses_dtype(model: Any, dtype: str) -> bool:
     )
 
 
+def channel_axis(model: keras.Layer) -> int:
+    """Where an example has its channels, 0 or -1, by the first layer that says."""
+    formats = (vars(layer).get("data_format") for layer in all_layers(model))
+    return 0 if next(filter(None, formats), None) == "channels_first" else -1
+
+
 def row_coupling_layers(model: keras.Layer) -> list[keras.Layer]:
     """The layers that, in training, make one row's output depend on the other rows."""
     return [
@@ -105,12 +90,6 @@ def row_coupling_layers(model: keras.Layer) -> list[keras.Layer]:
         for layer in all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
     ]
-
-
-def float64_is_honoured() -> bool:
-    return keras.backend.result_type("float64", "float64") == "float64" and (
-        dtype_of(ops.add(*[ops.ones((), "float64")] * 2)) == "float64"
-    )
 
 
 def require_honest_precision(model: keras.Layer) -> None:

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-import numbers
 from collections.abc import Callable
 
 import keras
-import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import LossTerm, compiled_loss_terms, shallow_copy
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
-from kgrad._core.structures import describe, floats_of, is_list_of_numbers
+from kgrad._core.structures import floats_of
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import LossLike, Structure
-from kgrad._models.function import ForwardPass, ModelFunction, output_names, trains_in_fit
+from kgrad._models.calling import trains_in_fit
+from kgrad._models.function import ForwardPass, ModelFunction
+from kgrad._models.layer_tree import all_layers
+from kgrad._models.outputs import per_output
+from kgrad._models.plain_layers import unfused
 
 
 def total_loss(
@@ -26,7 +28,7 @@ def total_loss(
 ) -> Tensor:
     """What a step of `fit`, or of `evaluate`, reports: regularizers and penalties included."""
     takes_mode = "training" in inspect.signature(model.compute_loss).parameters
-    with getattr(model, "_kgrad_step", contextlib.nullcontext)():
+    with getattr(model, "_kgrad_step", contextlib.nullcontext)(), unfused(all_layers(model)):
         y_pred = model(x, training=training and trains_in_fit(model))
         mode = {"training": training} if takes_mode else {}
         value = model.compute_loss(x, y, y_pred, sample_weight, **mode)
@@ -79,7 +81,7 @@ class DataLoss:
         if self.y is None or (getattr(self.loss, "loss", None) if compiled else self.loss) is None:
             raise ValueError(
                 "The gradient of the loss needs targets and a loss. Compile the model with one, or "
-                "call the penalty as `penalty(model, x, y, loss=...)`."
+                "pass it, as in `penalty(model, x, y, loss=...)`."
             )
         if compiled:
             return compiled_loss_terms(self.loss, self.y, outputs, self.sample_weight)
@@ -92,23 +94,6 @@ class DataLoss:
             for loss, y_true, y_pred, weight in zip(losses, y, tree.flatten(outputs), weights)
             if loss is not None
         ]
-
-
-def per_output(model: keras.Layer, outputs: Structure, value: Structure) -> list[Structure]:
-    """Spread a value, or a structure of them, over the outputs, by name or by position."""
-    names = output_names(model, outputs)
-    leaves = tree.flatten(value)
-    one_array = is_list_of_numbers(value) and all(isinstance(v, numbers.Number) for v in leaves)
-    if one_array or not tree.is_nested(value):
-        return [np.asarray(value) if one_array else value] * len(names)
-    by_path = {"/".join(map(str, path)): leaf for path, leaf in tree.flatten_with_path(value)}
-    if isinstance(value, dict) and set(by_path) <= set(names):
-        return [by_path.get(name) for name in names]
-    if len(by_path) != len(names):
-        raise ValueError(
-            f"Expected one item for each of the outputs {names}. Received: {describe(value)}"
-        )
-    return list(by_path.values())
 
 
 class _FunctionLoss(keras.Loss):

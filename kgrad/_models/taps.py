@@ -2,16 +2,11 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from kgrad._backend.shared_setting import replaced, shared
 from kgrad._core.passes import Tap, running
-
-_ABSENT = object()
-_lock = threading.Lock()
-# (id of owner, attribute) -> [number of open taps, what the instance held before]
-_installed: dict[tuple[int, str], list[Any]] = {}
 
 
 def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
@@ -37,26 +32,11 @@ def tapped(taps: Sequence[Tap]) -> Iterator[None]:
             del running.taps[count:]
 
 
-@contextlib.contextmanager
-def _shadowed(owner: Any, attribute: str) -> Iterator[None]:
-    # Writing to `vars` avoids the frameworks' attribute tracking. Threads share one shadow.
-    key = id(owner), attribute
-    with _lock:
-        if key not in _installed:
-            _installed[key] = [0, vars(owner).get(attribute, _ABSENT)]
-            vars(owner)[attribute] = _shadow(owner, attribute)
-        _installed[key][0] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _installed[key][0] -= 1
-            if not _installed[key][0]:
-                before = _installed.pop(key)[1]
-                if before is _ABSENT:
-                    del vars(owner)[attribute]
-                else:
-                    vars(owner)[attribute] = before
+def _shadowed(owner: Any, attribute: str) -> contextlib.AbstractContextManager[None]:
+    # Threads share one shadow.
+    return shared(
+        (id(owner), attribute), lambda: replaced(owner, attribute, _shadow(owner, attribute))
+    )
 
 
 def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:

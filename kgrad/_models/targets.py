@@ -9,8 +9,8 @@ from keras import ops
 
 from kgrad._backend import Tensor, native
 from kgrad._core.structures import describe
-from kgrad._core.tensors import at_least_float32, dtype_of, is_float, sum_rows
-from kgrad._core.types import Shape, TargetLike
+from kgrad._core.tensors import as_matrix, at_least_float32, dtype_of, is_float, sum_rows
+from kgrad._core.types import Data, Shape, TargetLike
 from kgrad._models.heads import Head
 
 
@@ -22,6 +22,8 @@ class Target:
     function: Callable[[Tensor], Tensor] | None = None
     #: One index, or one for each row.
     indices: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    #: The same as a pandas object, if that is how they came.
+    labels: Data = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, target: TargetLike, *, per_row: bool = False) -> Self:
@@ -37,7 +39,11 @@ class Target:
             if indices.dtype.kind in "iu" and indices.ndim == 0:
                 return cls("index", indices=indices)
             if indices.dtype.kind in "iu" and per_row and indices.shape[1:] in ((), (1,)):
-                return cls("index", indices=indices.reshape(-1))
+                return cls(
+                    "index",
+                    indices=indices.reshape(-1),
+                    labels=target if hasattr(target, "iloc") else None,
+                )
         shown = describe(target) if hasattr(target, "shape") else repr(target)[:100]
         raise ValueError(
             f"`target` must be an integer index, {'one integer per row, ' * per_row}'predicted', "
@@ -68,7 +74,7 @@ class Target:
                 self.check_range(tuple(y.shape))
                 indices = ops.convert_to_tensor(self.indices, "int32")
             return _flag_indices(y, indices)
-        if self.kind == "function" or len(y.shape) == 1 or y.shape[head.axis] == 1:
+        if self.kind == "function" or len(y.shape) == 1 or (head.axis and y.shape[head.axis] == 1):
             return None
         if self.kind == "sum":
             if head.kind in ("softmax", "distribution"):
@@ -77,10 +83,9 @@ class Target:
                     "a class index or 'predicted', or `logits=True`. Received: target='sum'"
                 )
             return None
-        if self.kind == "default" and head.kind in ("plain", "sigmoid"):
+        if self.kind == "default" and head.kind in ("plain", "sigmoid", "logits"):
             return None
-        positions = ops.cumsum(ops.ones_like(y, "int32"), axis=head.axis) - 1
-        predicted = positions == ops.expand_dims(ops.argmax(y, axis=head.axis), head.axis)
+        predicted = _flag_largest(y if head.sign > 0 else -y, head.axis)
         if self.kind == "default" and head.kind == "unknown":
             return ops.logical_or(predicted, ops.logical_not(on_simplex(y)))
         return predicted
@@ -98,7 +103,7 @@ class Target:
         if self.function is not None:
             return _apply(self.function, y)
         kept = _keep(y, self.choose(y, head, indices))
-        if self.kind == "sum" or len(y.shape) == 1:
+        if self.kind == "sum" or len(y.shape) == 1 or (self.kind != "index" and head.axis is None):
             return sum_rows(kept)
         return ops.sum(kept, axis=-1 if self.kind == "index" else head.axis)
 
@@ -110,8 +115,29 @@ def on_simplex(y: Tensor) -> Tensor:
     return ops.logical_and(ops.all(ops.abs(total - 1) < tolerance), ops.all(y >= 0))
 
 
+def class_of(y: Tensor, head: Head, chosen: Tensor | None) -> Tensor:
+    """For each row, the one class that is `chosen`; -1 if there are several."""
+    if chosen is None:
+        return ops.zeros_like(sum_rows(at_least_float32(y))) - 1
+    flags = ops.cast(chosen, "float32")
+    if head.axis is None:
+        flags = as_matrix([flags])
+    elif len(y.shape) > 2:
+        flags = ops.max(
+            flags, tuple(a for a in range(1, len(y.shape)) if a != head.axis % len(y.shape))
+        )
+    return ops.where(ops.sum(flags, 1) == 1, ops.cast(ops.argmax(flags, 1), "float32"), -1.0)
+
+
 def _keep(y: Tensor, chosen: Tensor | None) -> Tensor:
     return y if chosen is None else ops.where(chosen, y, ops.zeros_like(y))
+
+
+def _flag_largest(y: Tensor, axis: int | None) -> Tensor:
+    if axis is None:
+        return ops.reshape(_flag_largest(as_matrix([y]), 1), ops.shape(y))
+    positions = ops.cumsum(ops.ones_like(y, "int32"), axis=axis) - 1
+    return positions == ops.expand_dims(ops.argmax(y, axis=axis), axis)
 
 
 def _flag_indices(y: Tensor, indices: Tensor) -> Tensor | None:

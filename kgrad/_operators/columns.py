@@ -1,11 +1,16 @@
 """The meaning of `columns`: entries of a flattened example."""
 
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import example_size
 from kgrad._core.types import Structure
+
+#: Positions, or names.
+ColumnList: TypeAlias = Sequence[int | str] | None
+Columns: TypeAlias = ColumnList | Mapping[str, ColumnList]
 
 
 def resolve_columns(columns: Sequence[int] | None, x: Structure) -> list[int]:
@@ -21,3 +26,52 @@ def resolve_columns(columns: Sequence[int] | None, x: Structure) -> list[int]:
             f"Received: columns={columns!r}"
         )
     return [int(column) % size for column in listed]
+
+
+def columns_by_derivative(
+    columns: Columns, names: Collection[str], *, warn: bool = False
+) -> dict[str, Any]:
+    """`columns` as `Derivatives` and `export` take it: a dict, or a list for the Laplacian."""
+    if isinstance(columns, Mapping):
+        allowed = [name for name in ("laplacian", "divergence") if name in names]
+        if not set(columns) <= set(allowed):
+            raise ValueError(
+                "The keys of `columns` must be among the derivatives that were asked for and take "
+                f"columns, here {allowed}. Received: columns={columns!r}"
+            )
+        return dict(columns)
+    if warn and columns is not None and "divergence" in names:
+        warnings.warn(
+            "A list of `columns` applies to the Laplacian alone, so the divergence is over all "
+            f"columns. Pass `columns={{'divergence': {list(columns)}}}` to restrict it, or "
+            "`{'laplacian': ...}` to keep it as it is.",
+            stacklevel=3,
+        )
+    return {"laplacian": columns}
+
+
+def numbered(columns: Columns, names: Sequence[str] | None) -> Any:
+    """`columns` with each name turned into its position among the `names`."""
+    if isinstance(columns, Mapping):
+        return {key: numbered(each, names) for key, each in columns.items()}
+    listed = [columns] if isinstance(columns, str) else columns
+    if not isinstance(listed, Iterable) or not any(isinstance(column, str) for column in listed):
+        return columns
+    known = [] if names is None else list(map(str, names))
+    if unknown := [each for each in listed if isinstance(each, str) and known.count(each) != 1]:
+        remedy = f"The names are {known[:30]}" if known else "Pass `feature_names`, or positions"
+        raise ValueError(
+            f"There is no single column named {unknown[0]!r}. {remedy}. Received: {columns!r}"
+        )
+    return [known.index(each) if isinstance(each, str) else each for each in listed]
+
+
+def require_feature_names(
+    names: Sequence[str] | None, count: int | None = None
+) -> list[str] | None:
+    if names is not None and (isinstance(names, str) or count not in (None, len(names))):
+        raise ValueError(
+            f"`feature_names` must list a name for each of the {count or ''} features that have a "
+            f"derivative. Received: feature_names={names!r:.200}"
+        )
+    return None if names is None else list(map(str, names))

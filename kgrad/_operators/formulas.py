@@ -2,18 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from keras import ops
 
 from kgrad._backend import Tensor
-from kgrad._core.linearization import Linearization
+from kgrad._core.linearization import Linearization, OneWayError
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import split_axis
 from kgrad._core.types import Structure
 from kgrad._operators.columns import resolve_columns
 from kgrad._operators.function_at_point import FunctionAtPoint, conform, default_upstreams
-from kgrad._operators.matrices import jacobian_matrix, jacobian_trace, laplacian_matrix
+from kgrad._operators.matrices import (
+    jacobian_matrix,
+    jacobian_trace,
+    laplacian_matrix,
+    push_by_pulls,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +27,8 @@ class Options:
 
     #: The upstream, tangent or vector.
     direction: Structure = None
-    columns: Sequence[int] | None = None
+    #: By the name of the derivative.
+    columns: Mapping[str, Sequence[int] | None] = dataclasses.field(default_factory=dict)
 
 
 class FirstOrder:
@@ -55,7 +61,11 @@ class FirstOrder:
 
     def jvp(self, options: Options) -> Structure:
         tangents = conform("tangent", options.direction, self.subject.x, "the input")
-        return self.linearized.like_y(self.linearized.push(tangents))
+        try:
+            changes = self.linearized.push(tangents)
+        except OneWayError:
+            changes = push_by_pulls(self.linearized, tangents, self.subject.independent_rows)
+        return self.linearized.like_y(changes)
 
     def hvp(self, options: Options) -> Structure:
         inner = []
@@ -71,8 +81,10 @@ class FirstOrder:
     def jacobian(self, _: Options) -> Structure:
         return self.blocks(self.matrix(), self.linearized.outputs, self.linearized.inputs)
 
-    def divergence(self, _: Options) -> Tensor:
-        return jacobian_trace(self.linearized, self._matrix)
+    def divergence(self, options: Options) -> Tensor:
+        given = options.columns.get("divergence")
+        columns = None if given is None else resolve_columns(given, self.subject.x)
+        return jacobian_trace(self.linearized, self._matrix, columns)
 
     def blocks(self, matrix: Tensor, outputs: list[Tensor], inputs: list[Tensor]) -> Structure:
         """Cut `(batch, outputs, inputs[, inputs])` into the structures of `y` and `x`."""
@@ -111,6 +123,6 @@ class SecondOrder:
         return self._inner.blocks(matrix, self._outputs, self._of_jacobian.inputs)
 
     def laplacian(self, options: Options) -> Structure:
-        columns = resolve_columns(options.columns, self._of_jacobian.x)
+        columns = resolve_columns(options.columns.get("laplacian"), self._of_jacobian.x)
         matrix = laplacian_matrix(self._of_jacobian, columns)
         return self._inner.linearized.like_y(split_axis(matrix, 1, self._outputs))

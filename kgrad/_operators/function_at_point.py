@@ -15,8 +15,11 @@ from kgrad._core.structures import describe, floats_of, leaf_names, match_leaves
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._core.types import Structure
 from kgrad._models import inputs, layer_tree
+from kgrad._models.behaviour import behaviour_at
+from kgrad._models.detours import without_detours
 from kgrad._models.function import ModelFunction
 from kgrad._models.integers import as_tensors
+from kgrad._models.plain_layers import unfused
 from kgrad._models.selection import Selection
 from kgrad._operators.dense_chain import DenseChain
 
@@ -30,6 +33,11 @@ class FunctionAtPoint:
     model: keras.Layer | None = None
     #: Finds the dense chain that `f` is, if it is one.
     chain: Callable[[], DenseChain | None] = lambda: None
+    #: Raises if the rows are found to affect each other. It takes the name of what needs them not
+    #: to.
+    require_own_rows: Callable[[str], None] = lambda what: None
+    #: Whether they are known not to.
+    independent_rows: bool = False
 
     @classmethod
     def of_function(cls, f: Callable[[Any], Any], x: Structure) -> Self:
@@ -44,11 +52,20 @@ class FunctionAtPoint:
             raise TypeError("`x` is symbolic. Inside a Functional model use `kgrad.Derivatives`.")
         if model is None:
             no_path = functools.partial(inputs.no_derivative_error, f, leaf_names(x, "x"))
-            return cls(lambda value: (f(value), None), x, no_path)
+            return cls(lambda value: (without_detours(f, value), None), x, no_path)
         layer_tree.require_honest_precision(model)
         no_path = functools.partial(inputs.no_derivative_error, model, inputs.input_names(model, x))
         chain = functools.partial(DenseChain.of, model, x, None)
-        return cls(lambda value: (model(value), None), x, no_path, model, chain)
+
+        def run(value: Structure) -> tuple[Structure, None]:
+            with unfused(layer_tree.all_layers(model)):
+                return without_detours(model, value), None
+
+        def require_own_rows(what: str) -> None:
+            for output in behaviour_at(model, x).outputs:
+                output.require_own_rows(model, what)
+
+        return cls(run, x, no_path, model, chain, require_own_rows)
 
     @classmethod
     def of_model(
@@ -58,21 +75,34 @@ class FunctionAtPoint:
         *,
         training: bool | None = False,
         indices: Tensor | None = None,
+        sums: bool = False,
     ) -> Self:
+        """`sums` says that a derivative will need one number for each row."""
         point, run = function.open(x, training)
         target = function.target
 
         def f(value: Structure) -> tuple[Tensor, Tensor | None]:
             y, head = function.pick(run(value))
+            if sums:
+                function.warn_if_logits_are_summed(y, head)
             if target.kind == "default":
                 return y, target.choose(y, head)
             return target.select(y, head, indices), None
 
         no_path = functools.partial(function.no_derivative, x)
+        subject = cls(
+            f,
+            point,
+            no_path,
+            function.model,
+            require_own_rows=function.require_own_rows,
+            independent_rows=function.has_own_rows,
+        )
         if function.selection != Selection():
-            return cls(f, point, no_path, function.model)
-        chain = functools.partial(DenseChain.of, function.model, x, training)
-        return cls(f, point, no_path, function.model, chain)
+            return subject
+        return dataclasses.replace(
+            subject, chain=functools.partial(DenseChain.of, function.model, x, training)
+        )
 
     @property
     def half(self) -> bool:
@@ -110,11 +140,11 @@ def _fit(name: str, value: Structure, like: Tensor, what: str) -> Tensor:
         value if ops.is_tensor(value) else np.asarray(value, dtype), dtype
     )
     wanted, got = tuple(like.shape), tuple(tensor.shape)
-    if not got:
+    if not got or (len(got) == 1 < len(wanted) and got == wanted[-1:]):
         return ops.broadcast_to(tensor, ops.shape(like)) if wanted else tensor
     if not shapes_agree(got, wanted):
         raise ValueError(
-            f"`{name}` must be a scalar or have the shape of {what}, {wanted}. "
-            f"Received shape: {got}"
+            f"`{name}` must be a scalar, one value per channel, or have the shape of {what}, "
+            f"{wanted}. Received shape: {got}"
         )
     return tensor

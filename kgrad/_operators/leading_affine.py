@@ -9,7 +9,7 @@ from keras import layers, ops
 from kgrad._backend import Tensor
 from kgrad._core.types import Structure
 from kgrad._graph.chains import in_sequence, is_untouched
-from kgrad._models.function import call_model
+from kgrad._models.calling import call_model
 from kgrad._models.layer_tree import is_plain_dense
 
 

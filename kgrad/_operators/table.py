@@ -25,6 +25,8 @@ class Operator:
     of_jacobian: bool = False
     #: Whether it is zero wherever the function is piecewise linear.
     second_order: bool = False
+    #: Whether it is of one number for each row, so that the outputs are summed.
+    sums: bool = False
     #: Whether the first axis must be the batch.
     per_example: bool = False
     #: The name of the argument, shaped like the input, that it cannot do without.
@@ -37,7 +39,7 @@ class Operator:
 OPERATORS = {
     "value": Operator(FirstOrder.value, size=lambda outputs, inputs: outputs),
     "gradient": Operator(
-        FirstOrder.gradient, size=lambda outputs, inputs: inputs, shaped_like="point"
+        FirstOrder.gradient, size=lambda outputs, inputs: inputs, sums=True, shaped_like="point"
     ),
     "jacobian": Operator(
         FirstOrder.jacobian,
@@ -80,6 +82,7 @@ OPERATORS = {
         size=lambda outputs, inputs: inputs,
         width=lambda outputs, inputs: 2,
         second_order=True,
+        sums=True,
         direction="vector",
         shaped_like="point",
     ),
@@ -95,7 +98,12 @@ def derive(
     if any(operator.per_example for operator in asked.values()):
         require_rows(floats_of(subject.x), "`x`")
     if DenseChain.serves(names) and (chain := subject.chain()):
-        return chain.derivatives(subject.x, names, resolve_columns(options.columns, subject.x))
+        return chain.derivatives(
+            subject.x, names, resolve_columns(options.columns.get("laplacian"), subject.x)
+        )
+
+    for name in [name for name, operator in asked.items() if operator.per_example][:1]:
+        subject.require_own_rows(f"The {name}")
 
     def apply(source: FirstOrder | SecondOrder) -> dict[str, Structure]:
         return {

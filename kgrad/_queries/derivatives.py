@@ -6,13 +6,15 @@ import keras
 import numpy as np
 from keras import tree
 
-from kgrad._core.types import Data, Structure, TargetLike
+from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
+from kgrad._engine.features import check_id_columns, entry_names
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
 from kgrad._engine.rows import PerRow
 from kgrad._graph.flatness import warn_if_kinked
 from kgrad._models.selection import Selection
+from kgrad._operators.columns import ColumnList, numbered
 from kgrad._operators.formulas import Options
 from kgrad._operators.table import OPERATORS, derive
 
@@ -24,8 +26,9 @@ def gradient(
     target: TargetLike = None,
     upstream: Structure = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -40,8 +43,11 @@ def gradient(
             function of the output. The default is "sum", or "predicted" under a softmax.
         upstream: Weights for the outputs, shaped like them, in place of `target`.
         output: The name or position of the output, when there are several.
-        wrt: The name of one input, or the name or path of an inner layer.
+        wrt: The name of one input, or the name or path of an inner layer; "tower:0" is the first
+            call of one that runs several times. With a list, the result is a dict by those names.
         logits: Whether to differentiate before the last softmax or sigmoid.
+        preprocess: For a keras-hub task, whether `x` is raw, as `predict` takes it. By default
+            text and integer images are, and token dicts and float images are not.
         batch_size: Rows per batch; by default as many as keep working memory bounded.
         verbose: "auto" shows a progress bar on long work; 0, 1 and 2 are as in `predict`.
         steps: How many batches to read from a data set or generator.
@@ -65,11 +71,11 @@ def gradient(
             "Pass `target` or `upstream`, not both: each says how the outputs are weighted. "
             f"Received: target={target!r:.100}"
         )
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     if upstream is None:
         return _over_data(query, "gradient")
-    weights = query.per_row("upstream", upstream, query.survey.output, "the output")
+    weights = query.per_row("upstream", upstream, like_output=True)
     return _over_data(query, "gradient", weights)
 
 
@@ -79,8 +85,9 @@ def jacobian(
     *,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -90,7 +97,7 @@ def jacobian(
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -101,7 +108,7 @@ def jacobian(
         >>> kgrad.jacobian(model, [[1.0, 3.0]]).tolist()
         [[[2.0, 0.0], [0.0, 6.0]]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     return _over_data(query, "jacobian")
 
@@ -112,8 +119,9 @@ def hessian(
     *,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -123,7 +131,7 @@ def hessian(
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -134,7 +142,7 @@ def hessian(
         >>> kgrad.hessian(model, [[1.0, 3.0]], target=1).tolist()
         [[[0.0, 0.0], [0.0, 2.0]]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     return _over_data(query, "hessian")
 
@@ -143,11 +151,13 @@ def laplacian(
     model: keras.Model,
     x: Data,
     *,
-    columns: Sequence[int] | None = None,
+    columns: ColumnList = None,
+    feature_names: Sequence[str] | None = None,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -158,7 +168,9 @@ def laplacian(
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         columns: The entries of a flattened example to sum over; all by default.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        feature_names: A name for each entry, so that `columns` can use them. By default those of
+            a DataFrame's columns or a dict's keys.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -169,9 +181,10 @@ def laplacian(
         >>> kgrad.laplacian(model, [[1.0, 3.0]], columns=[0]).tolist()
         [[2.0, 0.0]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
-    return _over_data(query, "laplacian", columns=columns)
+    names = None if columns is None else entry_names(query, feature_names)
+    return _over_data(query, "laplacian", columns=numbered(columns, names))
 
 
 def jvp(
@@ -181,8 +194,9 @@ def jvp(
     *,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -193,7 +207,7 @@ def jvp(
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         tangent: Shaped like `x`, or like what `wrt` names; one example's worth serves all rows.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -207,7 +221,7 @@ def jvp(
         >>> kgrad.jvp(model, [[1.0, 3.0]], [1.0, -1.0]).tolist()
         [[2.0, -6.0]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     return _over_data(query, "jvp", query.per_row("tangent", tangent))
 
@@ -219,8 +233,9 @@ def hvp(
     *,
     target: TargetLike = None,
     output: str | int | None = None,
-    wrt: str | None = None,
+    wrt: Wrt = None,
     logits: bool = False,
+    preprocess: bool | None = None,
     batch_size: int | None = None,
     verbose: str | int = "auto",
     steps: int | None = None,
@@ -231,7 +246,7 @@ def hvp(
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         vector: Shaped like `tangent` in `kgrad.jvp`.
-        target, output, wrt, logits: What is differentiated, as in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
@@ -242,7 +257,7 @@ def hvp(
         >>> kgrad.hvp(model, [[1.0, 3.0]], [1.0, -1.0]).tolist()
         [[2.0, -2.0]]
     """
-    selection = Selection.of(target, output, wrt, logits, per_row=True)
+    selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     return _over_data(query, "hvp", query.per_row("vector", vector))
 
@@ -258,18 +273,28 @@ def _over_data(
     query: Query, name: str, direction: PerRow | None = None, columns: Sequence[int] | None = None
 ) -> Structure:
     operator, survey = OPERATORS[name], query.survey
+    if operator.per_example:
+        query.rows.require_own_rows(query.model, f"The {name}")
 
     def kernel(batch: Batch) -> Structure:
         given = batch.argument
         if given is not None:
             given = query.like_point(given) if operator.direction else given[0]
-        return derive(query.at(batch), [name], Options(given, columns))[name]
+        return derive(
+            query.at(batch, sums=operator.sums and not (direction and direction.like_output)),
+            [name],
+            Options(given, {name: columns}),
+        )[name]
 
     size = operator.size(survey.selected.size, survey.point_size)
     width = operator.width(survey.selected.size, survey.point_size)
     rows = query.capacity(max(width, size // survey.activations))
     key = name, direction is None, str(np.asarray(columns).tolist())
-    result = query.collect(name, map(Step.run, query.steps(key, kernel, rows, direction)), size)
+    result = query.collect(
+        name, map(Step.run, query.steps(key, kernel, rows, direction, width=width)), size
+    )
+    if name == "gradient":
+        check_id_columns(query, result)
     moves = operator.second_order and (direction is None or any(map(np.any, direction.arrays)))
     if moves and not any(leaf is not None and leaf.any() for leaf in tree.flatten(result)):
         warn_if_kinked(query.model)

@@ -1,18 +1,20 @@
 """Sort a decorated function's arguments into tensors that get a gradient, and the rest."""
 
 import contextlib
+import copy
 import inspect
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._backend import native
-from kgrad._core.tensors import is_float
-from kgrad._core.types import Rule, Shape, Structure
+from kgrad._backend import Tensor, native
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.tensors import is_float, is_inexact
+from kgrad._core.types import Rule, Structure
 from kgrad._rules.weights import refuse_raw_variable
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -25,7 +27,7 @@ class Call:
         self,
         function: Callable[..., Any],
         signature: inspect.Signature,
-        args: Shape,
+        args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
         self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
@@ -58,6 +60,26 @@ class Call:
             )
         return result
 
+    def at(self, primals: Sequence[Tensor]) -> Self:
+        """The same call with other values for `primals`."""
+        swaps = dict(zip(map(id, self.primals), primals))
+
+        def swap(leaf: Any) -> Any:
+            return with_mask(swaps[id(leaf)], get_mask(leaf)) if id(leaf) in swaps else leaf
+
+        graded, other = set(map(id, self.tensors.values())), copy.copy(self)
+        other.args = [tree.map_structure(swap, a) if id(a) in graded else a for a in self.args]
+        return other
+
+    @property
+    def primals(self) -> list[Tensor]:
+        """The arguments' leaves that get a gradient."""
+        return [leaf for leaf in tree.flatten(list(self.tensors.values())) if is_inexact(leaf)]
+
+    @property
+    def is_foreign(self) -> bool:
+        return not str(getattr(self.function, "__module__", "")).startswith("kgrad.")
+
     def _to_tensor(self, value: Any) -> Structure:
         if isinstance(value, keras.KerasTensor):
             raise TypeError(
@@ -68,11 +90,12 @@ class Call:
             return native.read(value)
         if isinstance(value, np.ndarray):
             return ops.convert_to_tensor(value, keras.config.floatx() if is_float(value) else None)
-        return value
+        local = native.local(value)
+        return value if local is value else with_mask(local, get_mask(value))
 
     def _refuse_ungraded_tensors(self) -> None:
         for name, value in self.kwargs.items():
-            floats = any(_is_array(leaf) and is_float(leaf) for leaf in tree.flatten(value))
+            floats = any(_is_array(leaf) and is_inexact(leaf) for leaf in tree.flatten(value))
             if floats and not _passes_through(name):
                 raise TypeError(
                     f"The float tensor `{name}` reached {self.owner} by keyword, where it would "

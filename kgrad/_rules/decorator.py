@@ -20,9 +20,10 @@ from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves
-from kgrad._core.tensors import dtype_of, is_float
-from kgrad._core.types import Structure
+from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
+from kgrad._core.types import Rule, Structure
 from kgrad._rules.arguments import Call
+from kgrad._rules.higher_orders import last_order, uncovered_primals
 from kgrad._rules.validation import Contract
 from kgrad._rules.weights import Weight, rule_weights
 
@@ -90,28 +91,44 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
     randomness = native.freeze_randomness()
     outputs, rule, weights, state = _forward(call)
     leaves = tree.flatten(outputs)
-    floats = [position for position, leaf in enumerate(leaves) if is_float(leaf)]
+    floats = [position for position, leaf in enumerate(leaves) if is_inexact(leaf)]
     values = [state[id(weight.variable)][1] for weight in weights]
-    primals = [
-        leaf for leaf in tree.flatten(list(call.tensors.values())) if is_float(leaf)
-    ] + values
+    primals = call.primals + values
     if not floats or not primals or not _announce(call, linear, leaves[floats[0]]):
         return outputs
     contract = Contract(call.owner, call.layer, call.tensors, weights, values)
-    declared = inspect.signature(rule).parameters
 
-    def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
+    def apply(
+        rule: Rule, values: list[Tensor], upstreams: list[Tensor], attached: list[Tensor]
+    ) -> list[Tensor | None]:
         zeros = [
-            None if leaf is None or is_float(leaf) else ops.zeros_like(leaf) for leaf in leaves
+            None if leaf is None or is_inexact(leaf) else ops.zeros_like(leaf) for leaf in leaves
         ]
         upstream = replace_leaves(tree.pack_sequence_as(outputs, zeros), floats, upstreams)
         per_output = upstream if isinstance(outputs, list | tuple) else [upstream]
         extras = {"variables": list(values), "outputs": replace_leaves(outputs, floats, attached)}
+        declared = inspect.signature(rule).parameters
         extras = {name: value for name, value in extras.items() if name in declared}
         _check_signature(call, rule, per_output, extras)
+        return contract.gradients(_run_rule(call, rule, per_output, extras))
+
+    def rerun(points: list[Tensor]) -> list[Tensor]:
+        """The gradients as a function of the primals, with `outputs` held still."""
+        count = len(points) - len(values)
+        moved = zip((weight.variable for weight in weights), points[count:])
+        with isolated([*state.values(), *moved], randomness):
+            fixed = [ops.stop_gradient(leaves[position]) for position in floats]
+            gradients = apply(
+                call.at(points[:count]).run()[1], points[count:], list(map(ramp, fixed)), fixed
+            )
+        return [gradient for gradient in gradients if gradient is not None]
+
+    uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, primals)]
+
+    def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
         # Weights and seeds read as they did in the forward pass, whenever the rule runs.
         with isolated(state.values(), randomness):
-            return contract.gradients(_run_rule(call, rule, per_output, extras))
+            return last_order(call.owner, uncovered, apply(rule, values, upstreams, attached))
 
     attached = native.attach(primals, [leaves[position] for position in floats], flat_rule)
     masked = [with_mask(new, get_mask(leaves[at])) for at, new in zip(floats, attached)]
@@ -147,6 +164,7 @@ def _announce(call: Call, linear: bool, output: Tensor) -> bool:
     """Tell those who are tracing about this rule; return whether it should be attached."""
     for trace in running.traces:
         trace.has_rules = True
+        trace.has_foreign_rules |= call.is_foreign
         if not linear:
             trace.nonlinear_rules.append(call.owner)
     policy = call.layer.compute_dtype if call.layer is not None else None

@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.structures import describe, keys_in_order
-from kgrad._core.tensors import dtype_of, is_float, shapes_agree
+from kgrad._core.tensors import dtype_of, is_inexact, shapes_agree
 from kgrad._core.types import Structure
 from kgrad._rules.weights import Weight, resolve
 
@@ -64,7 +64,7 @@ class Contract:
         self, name: str, argument: Structure, returned: Structure
     ) -> Iterator[Tensor | None]:
         if returned is None:
-            yield from (None for leaf in tree.flatten(argument) if is_float(leaf))
+            yield from (None for leaf in tree.flatten(argument) if is_inexact(leaf))
         elif isinstance(argument, dict) and _has_keys(returned, argument):
             for key in keys_in_order(argument):
                 yield from self._match(f"{name}[{key!r}]", argument[key], returned[key])
@@ -77,7 +77,7 @@ class Contract:
                 + ("" if self.weights else ", and no weight gradients, as there are no weights"),
                 returned,
             )
-        elif is_float(argument):
+        elif is_inexact(argument):
             yield self._checked(f"input `{name}`", argument, returned)
 
     def _weight_gradients(self, returned: Structure) -> list[Tensor | None]:

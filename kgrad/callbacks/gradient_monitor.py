@@ -1,10 +1,10 @@
 """The health of the weights' gradients during `fit`."""
 
+import itertools
 import math
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,13 +12,24 @@ from keras import tree
 
 from kgrad._backend.summaries import SummaryWriter
 from kgrad._core.state import isolated
+from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
 from kgrad._display import plots
 from kgrad._display.plots import Axes
-from kgrad._engine.data import count_rows, elements, is_stream
-from kgrad._models.inputs import as_arrays, check_shapes
+from kgrad._engine.data import count_rows, has_rows, join_rows, slice_rows
+from kgrad._engine.streams import elements, is_stream, unpacked
+from kgrad._models.arrays import as_arrays
+from kgrad._models.inputs import check_shapes
 from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import unwrap, weight_paths
+from kgrad._models.preprocessing import (
+    for_inputs,
+    preprocessor_of,
+    setting_for,
+    tokenized,
+    tokenizes,
+)
+from kgrad._models.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
 from kgrad._weights.batch_gradient import BatchGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
@@ -39,6 +50,7 @@ class GradientMonitor(SamplingCallback):
         log_dir: Where to write scalars and histograms for TensorBoard.
         batch_size: Rows per pass; by default that of `fit`, or 256 for arrays given as `x`.
         max_samples: The most rows to keep from `fit` or from a data set; `None` keeps all.
+        preprocess: For a keras-hub task, whether `x` is raw, as in `kgrad.gradient`.
 
     Attributes:
         history: `{epoch: {weight path: {"norm": ..., "ratio": ..., "zeros": ...}}}`: the norm of
@@ -63,6 +75,7 @@ class GradientMonitor(SamplingCallback):
         log_dir: str | os.PathLike[str] | None = None,
         batch_size: int | None = None,
         max_samples: int | None = 1024,
+        preprocess: bool | None = None,
     ) -> None:
         super().__init__(require_count("every", every), max_samples)
         if y is not None and (x is None or is_stream(x)):
@@ -72,6 +85,7 @@ class GradientMonitor(SamplingCallback):
             )
         self._x, self._y, self.log_dir = x, y, log_dir
         self.batch_size = optional_count("batch_size", batch_size)
+        self.preprocess = require_preprocess(preprocess)
         self.history: dict[int, dict[str, dict[str, float]]] = {}
         self.findings: dict[int, list[str]] = {}
 
@@ -80,19 +94,20 @@ class GradientMonitor(SamplingCallback):
         self._warned: set[str] = set()
         self._writer = None if self.log_dir is None else SummaryWriter(self.log_dir)
         if self._x is not None and self._batches:
-            self._on_first_batch(self._samples())  # A generator would not give its rows again.
+            self._on_first_batch(self._samples()[0])  # A generator would not give its rows again.
             return
         self._start_watching(self._x is None or is_stream(self._x))
         if self._x is None:
             return
         if not is_stream(self._x):
-            data = as_arrays(unwrap(self.model), self._x), as_arrays(None, self._y), None
+            data = self._read(self._x, self._y, None)
+            count_rows(data)
             self._fit_batch_size = _DEFAULT_BATCH_SIZE
             self._on_first_batch(data)
             self._batches = [data]
             return
         for data in elements(self._x, self.max_samples)[0]:
-            self._keep(data)
+            self._keep(self._read(*unpacked(unwrap(self.model), self._x, data)))
             if not self._watching:
                 break
         self._samples()
@@ -120,14 +135,31 @@ class GradientMonitor(SamplingCallback):
         }
         return plots.norms_by_epoch(by_epoch, ax)
 
+    def _read(
+        self, x: Data, y: Data, sample_weight: Data
+    ) -> tuple[Structure, Structure, Structure]:
+        """As arrays, in the form in which a training step gets them."""
+        model, preprocess = unwrap(self.model), setting_for(self.model, self.preprocess)
+        if tokenizes(model, x, preprocess):
+            return tokenized(model, x, y, sample_weight)
+        data = as_arrays(model, x, lazy=True), *as_arrays(None, (y, sample_weight), lazy=True)
+        # `Regularized` preprocesses images itself.
+        if model is self.model and for_inputs(model, data[0], preprocess) is not model:
+            data = data[0].astype("float32"), *data[1:]
+            return as_arrays(
+                None, keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*data))
+            )
+        return data
+
     def _on_first_batch(self, data: Structure) -> None:
-        model, rows = self.model, count_rows(data)
+        model, rows = self.model, next(len(leaf) for leaf in tree.flatten(data) if leaf is not None)
         if not rows:
             raise ValueError("`x` is empty; pass at least one row.")
-        check_shapes(unwrap(model), data[0])
+        if preprocessor_of(unwrap(model)) is None:
+            check_shapes(unwrap(model), data[0])
         if self._watching:
             self._fit_batch_size = rows
-        first = next(self._split(data))
+        first = next(self._split([data]))
         if not all(layer.built for layer in (model, unwrap(model))):
             with isolated():  # TensorFlow's `fit` builds in the first step, which is too late.
                 model(as_tensors(model, first[0], differentiated=False), training=False)
@@ -137,11 +169,17 @@ class GradientMonitor(SamplingCallback):
         self._gradients = BatchGradient(model)
         self._gradients(model, [first])
 
-    def _split(self, data: Structure) -> Iterator[Any]:
+    def _split(self, batches: list[Structure]) -> Iterator[Structure]:
         size = self.batch_size or self._fit_batch_size
-        for start in range(0, count_rows(data), size):
-            rows = slice(start, start + size)
-            yield tree.map_structure(lambda leaf, at=rows: None if leaf is None else leaf[at], data)
+        for _, alike in itertools.groupby(batches, lambda data: (layout_of(data), has_rows(data))):
+            group = list(alike)
+            if not has_rows(group[0]):
+                yield from group
+                continue
+            data = join_rows(group)
+            yield from (
+                slice_rows(data, start, start + size) for start in range(0, count_rows(data), size)
+            )
 
     def _measure(self, epoch: int) -> float:
         model = self.model

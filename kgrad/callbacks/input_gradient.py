@@ -1,5 +1,6 @@
 """dy/dx of the trained model, from within `fit`."""
 
+import dataclasses
 import math
 import warnings
 import zlib
@@ -10,12 +11,14 @@ import numpy as np
 from keras import tree
 
 from kgrad._core.state import isolated
-from kgrad._core.types import Data, Logs, Structure, TargetLike
+from kgrad._core.types import Data, Logs, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
-from kgrad._engine.data import Source, is_stream
+from kgrad._engine.data import Source, join_rows, slice_rows
 from kgrad._engine.query import Query
+from kgrad._engine.streams import is_stream
 from kgrad._models.integers import as_tensors
 from kgrad._models.layer_tree import unwrap
+from kgrad._models.preprocessing import preprocessor_of, setting_for, tokenizer_of
 from kgrad._models.selection import Selection
 from kgrad._queries.derivatives import gradient_over_data
 from kgrad.callbacks._sampling import SamplingCallback
@@ -29,7 +32,7 @@ class InputGradient(SamplingCallback):
     Args:
         x: The rows to differentiate at. By default those that `fit` draws in its first epoch,
             which are shuffled: `gradients[i]` then belongs to `inputs[i]`.
-        target, output, wrt, logits, batch_size, verbose: As in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess, batch_size, verbose: As in `kgrad.gradient`.
         every: Also compute after every this many epochs, for `history` and for the mean norm,
             logged as "input_gradient_norm".
         max_samples: The most training rows to keep when there is no `x`; `None` keeps all.
@@ -52,8 +55,9 @@ class InputGradient(SamplingCallback):
         *,
         target: TargetLike = None,
         output: str | int | None = None,
-        wrt: str | None = None,
+        wrt: Wrt = None,
         logits: bool = False,
+        preprocess: bool | None = None,
         batch_size: int | None = None,
         every: int | None = None,
         max_samples: int | None = 1024,
@@ -61,9 +65,12 @@ class InputGradient(SamplingCallback):
     ) -> None:
         super().__init__(every, max_samples)
         # Indices per row need rows that the user can know.
-        self._selection = Selection.of(target, output, wrt, logits, per_row=x is not None)
+        self._selection = Selection.of(
+            target, output, wrt, logits, preprocess, per_row=x is not None
+        )
         self._batching = Batching.of(batch_size, verbose)
         self._x = x
+        self._streamed: list[Structure] = []
         self.history: dict[int, Any] = {}
         self._gradients: Any = None
         self._final_weights: int | None = None
@@ -92,18 +99,27 @@ class InputGradient(SamplingCallback):
     def inputs(self) -> Structure:
         """The rows that `gradients` belongs to."""
         self._require_finished()
-        return self._rows()
+        return join_rows(self._pieces()) if self._pieces() else self._x
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.history, self._gradients, self._earlier_weights = {}, None, set()
         self._start_watching(self._x is None)
         if self._x is None:
+            if self._selection.preprocess and preprocessor_of(self.model) is not None:
+                raise ValueError(
+                    "A task's `fit` preprocesses its rows before a callback can see them, so "
+                    "`preprocess=True` needs the raw ones as `x`."
+                )
             return
-        model = unwrap(self.model)
-        if is_stream(self._x):
+        model, preprocess = unwrap(self.model), setting_for(self.model, self._selection.preprocess)
+        if is_stream(self._x) and not self._streamed:
             # A generator can be read only once, and an endless stream should fail now.
-            self._x = Source(model, self._x).read_whole()
-        self._on_first_batch(Source(model, self._x).first)
+            self._streamed = Source(model, self._x, preprocess=preprocess).read_whole()
+        self._on_first_batch(
+            self._streamed[0]
+            if self._streamed
+            else Source(model, self._x, preprocess=preprocess).first
+        )
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._watching = False
@@ -125,8 +141,15 @@ class InputGradient(SamplingCallback):
         model = unwrap(self.model)
         if not model.built:  # TensorFlow's `fit` builds in the first step, which is too late.
             with isolated():
-                model(as_tensors(model, data, differentiated=False), training=False)
-        Query(model, data, self._selection, self._batching)
+                model(
+                    as_tensors(model, slice_rows(data, 0, 32), differentiated=False), training=False
+                )
+        Query(
+            self.model,
+            iter([(data,)]) if self._streamed else data,
+            self._for_arrays(),
+            self._batching,
+        )
 
     def _on_cut(self, reason: str) -> None:
         warnings.warn(
@@ -135,11 +158,22 @@ class InputGradient(SamplingCallback):
             stacklevel=2,
         )
 
-    def _rows(self) -> Structure:
-        return self._samples() if self._x is None else self._x
+    def _pieces(self) -> list[Structure]:
+        return self._samples() if self._x is None else self._streamed
+
+    def _for_arrays(self) -> Selection:
+        """For rows that were read already: text is tokens, and a task preprocessed its own."""
+        seen_in_task = self._x is None and preprocessor_of(self.model) is not None
+        if seen_in_task or tokenizer_of(unwrap(self.model)) is not None:
+            return dataclasses.replace(self._selection, preprocess=False)
+        return self._selection
 
     def _compute(self) -> Structure:
-        return gradient_over_data(self.model, self._rows(), self._selection, self._batching)
+        pieces = self._pieces()
+        x = ((piece,) for piece in pieces) if pieces else self._x
+        return gradient_over_data(
+            self.model, x, self._for_arrays() if pieces else self._selection, self._batching
+        )
 
     def _require_finished(self) -> None:
         if self._gradients is None:

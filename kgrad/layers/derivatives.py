@@ -1,6 +1,6 @@
 """A model's derivatives as the outputs of a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -9,14 +9,17 @@ from keras import tree
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import tracing
 from kgrad._core.structures import drop_missing
-from kgrad._core.types import Config, Structure, TargetLike
+from kgrad._core.types import Config, Structure, TargetLike, Wrt
 from kgrad._graph.flatness import warn_if_piecewise_linear
 from kgrad._models.function import ModelFunction
 from kgrad._models.inputs import float_dtype
-from kgrad._models.integers import as_tensors
-from kgrad._models.layer_tree import row_coupling_layers
+from kgrad._models.integers import as_tensors, warn_of_integers_left_out
+from kgrad._models.layer_tree import require_honest_precision, require_layer, row_coupling_layers
+from kgrad._models.preprocessing import setting_for
 from kgrad._models.selection import Selection
+from kgrad._operators.columns import Columns, columns_by_derivative, numbered, require_feature_names
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
@@ -34,8 +37,10 @@ class Derivatives(keras.Layer):
         model: The model or layer to differentiate. Its rows must be independent.
         derivatives: Any of "value", "gradient", "jacobian", "hessian", "laplacian" and
             "divergence", shaped as in `kgrad.ops`.
-        target, output, wrt, logits: As in `kgrad.gradient`.
-        columns: As in `kgrad.laplacian`.
+        target, output, wrt, logits, preprocess: As in `kgrad.gradient`.
+        columns: The columns of the Laplacian; or a dict with those of "laplacian" and of
+            "divergence", as in `kgrad.ops`.
+        feature_names: A name for each entry of an example, so that `columns` can use them.
 
     Examples:
         >>> energy = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "softplus")])
@@ -52,19 +57,25 @@ class Derivatives(keras.Layer):
         *,
         target: TargetLike = None,
         output: str | int | None = None,
-        wrt: str | None = None,
+        wrt: Wrt = None,
         logits: bool = False,
-        columns: Sequence[int] | None = None,
+        preprocess: bool | None = None,
+        columns: Columns = None,
+        feature_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        model = ModelFunction.of(model, Selection.of(target, output, wrt, logits)).model
+        selection = Selection.of(target, output, wrt, logits, setting_for(model, preprocess))
+        model = require_layer(model)
+        require_honest_precision(model)
         # The model's own layers cast; inputs cast here would round the derivatives too.
         super().__init__(**{"dtype": float_dtype(model), "autocast": False, **kwargs})
         self.model = model
         self.derivatives = require_names("derivatives", derivatives, _NAMES)
-        self.target, self.wrt, self.logits = target, wrt, logits
+        self.target, self.wrt, self.logits = target, selection.wrt, logits
+        self.preprocess = selection.preprocess
         self.output_key = output  # `Layer.output` is taken.
-        self.columns = None if columns is None else tuple(int(column) for column in columns)
+        self.columns = _plain(numbered(columns, require_feature_names(feature_names)))
+        columns_by_derivative(self.columns, self.derivatives, warn=True)
         self.supports_masking = True
         self._refuse_coupled_rows()
         if any(OPERATORS[name].second_order for name in self.derivatives) and not callable(target):
@@ -78,10 +89,15 @@ class Derivatives(keras.Layer):
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> dict[str, Any]:
         self._refuse_coupled_rows()
-        function = ModelFunction.of(self.model, self._selection())
-        x = as_tensors(self.model, inputs)
-        subject = FunctionAtPoint.of_model(function, x, training=bool(training))
-        results = derive(subject, {"value", *self.derivatives}, Options(columns=self.columns))
+        function = ModelFunction.of(self.model, self._selection(), inputs)
+        x = as_tensors(function.model, inputs)
+        if self.wrt is None:
+            warn_of_integers_left_out(self.model, x, f"Layer '{self.name}'")
+        options = Options(columns=columns_by_derivative(self.columns, self.derivatives))
+        sums = any(OPERATORS[name].sums for name in self.derivatives)
+        with tracing(orders=1):
+            subject = FunctionAtPoint.of_model(function, x, training=bool(training), sums=sums)
+            results = derive(subject, {"value", *self.derivatives}, options)
         likes = {"point": subject.x, "output": results["value"]}
         for name in [name for name in results if name != "value"]:
             results[name] = tree.map_structure(_finish_first, results[name])
@@ -100,7 +116,7 @@ class Derivatives(keras.Layer):
             "model": serialize_shared(self.model),
             "derivatives": list(self.derivatives),
             **self._selection().get_config(),
-            "columns": None if self.columns is None else list(self.columns),
+            "columns": _plain(self.columns, list),
         }
 
     @classmethod
@@ -108,7 +124,7 @@ class Derivatives(keras.Layer):
         return cls(**deserialize_settings(config, "model", "target"))
 
     def _selection(self) -> Selection:
-        return Selection.of(self.target, self.output_key, self.wrt, self.logits)
+        return Selection.of(self.target, self.output_key, self.wrt, self.logits, self.preprocess)
 
     def _refuse_coupled_rows(self) -> None:
         if coupling := row_coupling_layers(self.model):
@@ -121,3 +137,9 @@ class Derivatives(keras.Layer):
 
 def _finish_first(leaf: Tensor) -> Structure:
     return None if leaf is None else native.finish_first(leaf)
+
+
+def _plain(columns: Columns, kind: Callable[[Iterable[int]], Sequence[int]] = tuple) -> Columns:
+    if isinstance(columns, Mapping):
+        return {name: kind(map(int, each)) for name, each in columns.items()}
+    return None if columns is None else kind(map(int, columns))

@@ -21,7 +21,7 @@ from kgrad._settings.arguments import require_count, require_number
 from kgrad._settings.configs import deserialize_settings
 from kgrad.layers import _anderson
 
-Step = Callable[[Tensor, Any], Tensor]
+_Map = Callable[[Tensor, Any], Tensor]
 _HALF_TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2}
 
 
@@ -186,7 +186,7 @@ class _Solver:
 
 
 @custom_gradient
-def _implicit(start: Tensor, parameters: Structure, step: Step, solver: _Solver) -> tuple[Any, Any]:
+def _implicit(start: Tensor, parameters: Structure, step: _Map, solver: _Solver) -> tuple[Any, Any]:
     """The `z` with `z = step(z, parameters)`, and each row's residual."""
     frozen = tree.map_structure(ops.stop_gradient, parameters)
     solution = solver(lambda z: step(z, frozen), ops.stop_gradient(start))

@@ -9,10 +9,11 @@ from kgrad._backend import Tensor
 from kgrad._core.types import Config, Rule, Shape
 from kgrad._rules.decorator import custom_gradient
 from kgrad._settings.arguments import require_count
+from kgrad.layers._low_rank import LowRankAdaptable
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Linear(keras.Layer):
+class Linear(LowRankAdaptable):
     """`activation(inputs @ kernel + bias)`, on the last axis of inputs of any rank.
 
     It takes the arguments of `keras.layers.Dense`, has the same weights, and trains to the same
@@ -25,6 +26,8 @@ class Linear(keras.Layer):
         kernel_initializer, bias_initializer: The weights' first values.
         kernel_regularizer, bias_regularizer, activity_regularizer: Added to the loss.
         kernel_constraint, bias_constraint: Applied after each update.
+        lora_rank, lora_alpha: If given, `enable_lora` is called with them once the layer is built.
+        quantization_config: Only `None`. A quantised kernel has no gradient to write out.
 
     Examples:
         >>> kgrad.Linear(3)(np.ones((2, 5, 4))).shape == (2, 5, 3)
@@ -46,9 +49,15 @@ class Linear(keras.Layer):
         activity_regularizer: Any = None,
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        quantization_config: None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        if quantization_config is not None or self.quantization_mode is not None:
+            self.quantize()
+        self.lora_rank, self.lora_alpha, self.lora_enabled = lora_rank, lora_alpha, False
         self.units = require_count("units", units)
         self.activation = activations.get(activation)
         self.use_bias = use_bias
@@ -62,7 +71,7 @@ class Linear(keras.Layer):
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        self.kernel = self.add_weight(
+        self._kernel = self.add_weight(
             name="kernel",
             shape=(input_shape[-1], self.units),
             initializer=self.kernel_initializer,
@@ -79,6 +88,21 @@ class Linear(keras.Layer):
                 constraint=self.bias_constraint,
             )
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
+        self.built = True
+        if self.lora_rank:
+            self.enable_lora(self.lora_rank, self.lora_alpha)
+
+    @property
+    def kernel(self) -> Tensor:
+        """The weight; under LoRA, with the low-rank update added."""
+        if not self.lora_enabled:
+            return self._kernel
+        update = self._lora_scale * ops.matmul(self.lora_kernel_a, self.lora_kernel_b)
+        return ops.cast(ops.add(self._kernel, update), self.compute_dtype)
+
+    @kernel.setter
+    def kernel(self, variable: keras.Variable) -> None:
+        self._kernel = variable
 
     def call(self, inputs: Tensor) -> Tensor:
         inputs = ops.convert_to_tensor(inputs, self.compute_dtype, sparse=False)
@@ -99,6 +123,8 @@ class Linear(keras.Layer):
             input_rows = ops.reshape(inputs, (-1, self.kernel.shape[0]))
             upstream_rows = ops.reshape(upstream, (-1, self.units))
             weight_grads = {"kernel": ops.matmul(ops.transpose(input_rows), upstream_rows)}
+            if self.lora_enabled:
+                weight_grads |= self._lora_gradients(weight_grads["kernel"])
             if self.use_bias:
                 weight_grads["bias"] = ops.sum(upstream_rows, axis=0)
             return input_grad, weight_grads
@@ -120,4 +146,9 @@ class Linear(keras.Layer):
             "bias_regularizer": regularizers.serialize(self.bias_regularizer),
             "kernel_constraint": constraints.serialize(self.kernel_constraint),
             "bias_constraint": constraints.serialize(self.bias_constraint),
+            **(
+                {"lora_rank": self.lora_rank, "lora_alpha": self.lora_alpha}
+                if self.lora_rank
+                else {}
+            ),
         }

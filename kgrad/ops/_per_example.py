@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 
 from kgrad._backend import Tensor, native
+from kgrad._core.structures import floats_of
+from kgrad._core.tensors import static_size
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._graph.flatness import warn_if_piecewise_linear
+from kgrad._models.arrays import as_arrays
+from kgrad._operators.columns import ColumnList, numbered, require_feature_names
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import derive
@@ -50,7 +54,11 @@ def hessian(f: TensorFunction, x: Structure) -> Structure:
 
 @native.untraced
 def laplacian(
-    f: TensorFunction, x: Structure, *, columns: Sequence[int] | None = None
+    f: TensorFunction,
+    x: Structure,
+    *,
+    columns: ColumnList = None,
+    feature_names: Sequence[str] | None = None,
 ) -> Structure:
     """The sum of each output's unmixed second derivatives.
 
@@ -58,6 +66,7 @@ def laplacian(
         f: A function of one argument, or a model. Its rows must not affect each other.
         x: A tensor with the batch on its first axis, or a nested structure of them.
         columns: The entries of a flattened example to sum over; all by default.
+        feature_names: A name for each entry, so that `columns` can use them.
 
     Returns:
         Tensors shaped like `f(x)`.
@@ -68,17 +77,25 @@ def laplacian(
         [6.0]
     """
     warn_if_piecewise_linear(f)
-    subject = FunctionAtPoint.of_function(f, x)
-    return derive(subject, ["laplacian"], Options(columns=columns))["laplacian"]
+    return _over_columns("laplacian", f, x, columns, feature_names)
 
 
 @native.untraced
-def divergence(f: TensorFunction, x: Structure) -> Tensor:
+def divergence(
+    f: TensorFunction,
+    x: Structure,
+    *,
+    columns: ColumnList = None,
+    feature_names: Sequence[str] | None = None,
+) -> Tensor:
     """The trace of each example's Jacobian.
 
     Args:
         f: A function of one argument, or a model. Its rows must not affect each other.
         x: A tensor with the batch on its first axis, or a nested structure of them.
+        columns: Output k is paired with input `columns[k]`, and further outputs, such as a
+            pressure, are left out. By default output k is paired with input k.
+        feature_names: A name for each entry, so that `columns` can use them.
 
     Returns:
         A tensor of shape `(batch,)`.
@@ -90,4 +107,14 @@ def divergence(f: TensorFunction, x: Structure) -> Tensor:
         >>> ops.convert_to_numpy(kgrad.ops.divergence(lambda x: x * x, [[1.0, 2.0]])).tolist()
         [6.0]
     """
-    return derive(FunctionAtPoint.of_function(f, x), ["divergence"])["divergence"]
+    return _over_columns("divergence", f, x, columns, feature_names)
+
+
+def _over_columns(
+    name: str, f: TensorFunction, x: Structure, columns: ColumnList, names: Sequence[str] | None
+) -> Structure:
+    if hasattr(x, "columns"):
+        x, names = as_arrays(f, x), list(x.columns) if names is None else names
+    subject = FunctionAtPoint.of_function(f, x)
+    names = require_feature_names(names, static_size(floats_of(subject.x)))
+    return derive(subject, [name], Options(columns={name: numbered(columns, names)}))[name]

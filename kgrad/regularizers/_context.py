@@ -8,6 +8,7 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
+from kgrad._core.masks import get_mask
 from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
 from kgrad._core.tensors import as_matrix, example_size, split_axis
 from kgrad._core.types import Structure
@@ -16,6 +17,7 @@ from kgrad._models.loss import DataLoss
 from kgrad._operators.function_at_point import conform
 from kgrad._operators.matrices import CHUNK
 from kgrad.regularizers._shared_pass import SharedPass
+from kgrad.regularizers._weighting import RowWeights
 
 
 class Context:
@@ -27,8 +29,10 @@ class Context:
         inputs: The model's inputs, or what `wrt` names.
     """
 
-    def __init__(self, shared: SharedPass, function: ModelFunction, loss: DataLoss) -> None:
-        self._shared, self._function, self._loss = shared, function, loss
+    def __init__(
+        self, shared: SharedPass, function: ModelFunction, loss: DataLoss, weights: RowWeights
+    ) -> None:
+        self._shared, self._function, self._loss, self._weights = shared, function, loss, weights
         position = None if function.wrt is None else function.input_position(shared.x)
         self.inputs = shared.point if position is None else tree.flatten(shared.point)[position]
         floats = float_positions(shared.point)
@@ -65,10 +69,14 @@ class Context:
         """`outputs`, and how an upstream for them reaches the model's output."""
         target = self._function.target
         y, head = self._function.pick(self._shared.run)
+        position = self._function.output_position(self._shared.run.outputs)
+        weigh = functools.partial(
+            self._weights.scale, y, get_mask(tree.flatten(self._shared.run.outputs)[position])
+        )
         if target.kind == "default":
-            return y, lambda upstream: [(y, upstream)]
+            return y, lambda upstream: [(y, weigh(upstream))]
         narrow = Linearization(lambda value: (target.select(value, head), None), y)
-        return narrow.y, lambda upstream: [(y, narrow.plain_pull([upstream])[0])]
+        return narrow.y, lambda upstream: [(y, weigh(narrow.plain_pull([upstream])[0]))]
 
     def _output_size(self) -> int:
         return example_size([self.outputs])
@@ -88,13 +96,16 @@ class Context:
         def make() -> Tensor:
             target, chosen = self._function.target, None
             if target.kind == "default":
-                chosen = target.choose(*self._function.pick(self._shared.run))
+                y, head = self._function.pick(self._shared.run)
+                self._function.warn_if_logits_are_summed(y, head)
+                chosen = target.choose(y, head)
             return self._raw_pull(ops.ones_like(self.outputs) if chosen is None else chosen)
 
         return self._shared.once((self._key, "gradient"), make)
 
     def _raw_stack(self, count: int, row: Callable[[Tensor], Tensor]) -> Tensor:
         """`(count, batch, raw)`: the pulls of `row(one_hot)`, which is `(batch, outputs)`."""
+        self._function.require_own_rows("The Jacobian in a penalty")
         zeros = ops.zeros_like(as_matrix([self.outputs]))
 
         def pull(index: Tensor) -> Tensor:

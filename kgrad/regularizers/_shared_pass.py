@@ -8,9 +8,11 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
+from kgrad._core.passes import tracing
 from kgrad._core.structures import float_positions, floats_of
 from kgrad._core.tensors import as_matrix, flat_matmul, is_float
 from kgrad._core.types import Structure
+from kgrad._models.detours import without_detours
 from kgrad._models.function import ForwardPass, ModelFunction
 from kgrad._models.heads import Head
 from kgrad._operators.leading_affine import LeadingAffine
@@ -31,14 +33,15 @@ class SharedPass:
         self._memo: dict[Hashable, Any] = {}
         self._kernel = None
         run: Callable[[Any], ForwardPass]
-        if function.inner_layer(x):
+        at_inputs = function.starts_at_inputs(x)
+        if not at_inputs:
             self.point, run = function.open(x, training)
         else:
             self.point, run = x, functools.partial(function.run, training=training)
         if not floats_of(self.point):
             raise function.no_derivative(x)
         start = self.point
-        split = None if function.inner_layer(x) else LeadingAffine.of(function.model, x)
+        split = LeadingAffine.of(function.model, x) if at_inputs else None
         kernel = split.kernel if split else None
         if split and kernel is not None and kernel.shape[1] < kernel.shape[0]:
             self._kernel, start = kernel, split.affine(x)
@@ -49,11 +52,12 @@ class SharedPass:
         heads: list[Head] = []
 
         def forward(value: Structure) -> tuple[Any, None]:
-            result = run(value)
+            result = without_detours(run, value)
             heads.extend(head._replace(logits=None) for head in result.heads)
             return (result.outputs, [head.logits for head in result.heads]), None
 
-        self._linearized = Linearization(forward, start)
+        with tracing(orders=1):  # Training differentiates the gradients once more.
+            self._linearized = Linearization(forward, start)
         self.trace = self._linearized.trace
         outputs, logits = self._linearized.y
         self.run = ForwardPass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])

@@ -1,5 +1,7 @@
 """The base class of the penalties."""
 
+import contextlib
+import dataclasses
 import re
 from typing import Any, Self
 
@@ -8,19 +10,21 @@ from keras import ops
 
 from kgrad._backend import Tensor, native
 from kgrad._core.state import on_the_side
-from kgrad._core.structures import describe, is_list_of_numbers
-from kgrad._core.tensors import as_matrix, at_least_float32, dtype_of
-from kgrad._core.types import Config, LossLike, Structure, TargetLike
+from kgrad._core.structures import describe
+from kgrad._core.tensors import at_least_float32, dtype_of
+from kgrad._core.types import Config, Data, LossLike, Structure, TargetLike, Wrt
+from kgrad._models.arrays import as_arrays
 from kgrad._models.function import ModelFunction
-from kgrad._models.inputs import as_arrays
-from kgrad._models.integers import as_tensors
-from kgrad._models.layer_tree import require_built
-from kgrad._models.loss import DataLoss, per_output
+from kgrad._models.integers import as_tensors, warn_of_integers_left_out
+from kgrad._models.layer_tree import require_built, require_layer
+from kgrad._models.loss import DataLoss
+from kgrad._models.preprocessing import setting_for, targets_for, tokenized, tokenizes
 from kgrad._models.selection import Selection
 from kgrad._settings.configs import deserialize_settings
 from kgrad._settings.factor import FactorLayer
 from kgrad.regularizers._context import Context, require_one_per_example
 from kgrad.regularizers._shared_pass import SharedPass
+from kgrad.regularizers._weighting import RowWeights
 
 
 class GradientRegularizer(FactorLayer):
@@ -30,7 +34,7 @@ class GradientRegularizer(FactorLayer):
 
     Args:
         factor: The penalty's weight. A callback can set it during training, with no retrace.
-        target, output, wrt, logits: As in `kgrad.gradient`.
+        target, output, wrt, logits, preprocess: As in `kgrad.gradient`.
         name: Its name in the logs; by default that of the class, in snake case.
 
     Examples:
@@ -50,17 +54,19 @@ class GradientRegularizer(FactorLayer):
         *,
         target: TargetLike = None,
         output: str | int | None = None,
-        wrt: str | None = None,
+        wrt: Wrt = None,
         logits: bool = False,
+        preprocess: bool | None = None,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        selection = Selection.of(target, output, wrt, logits)
+        selection = Selection.of(target, output, wrt, logits, preprocess)
         default_name = (
             re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower().strip("_")
         )
         super().__init__(factor, name=name or default_name, **{"dtype": "float32", **kwargs})
-        self.target, self.wrt, self.logits = selection.target.setting, wrt, logits
+        self.target, self.wrt, self.logits = selection.target.setting, selection.wrt, logits
+        self.preprocess = preprocess
         self.output_key = output  # `Layer.output` is taken.
         self.built = True
 
@@ -92,11 +98,15 @@ class GradientRegularizer(FactorLayer):
                 "`kgrad.Regularized(model, [penalty])`, or call `penalty(model, x)`. "
                 f"Received: {describe(model)}"
             )
-        function = self._function(model)
-        require_built(function.model)
-        x = self._tensors(function, as_arrays(function.model, x) if hasattr(x, "columns") else x)
-        shared = on_the_side(function.model, lambda: SharedPass(function, x, training=False))
-        return self._value(shared, function, DataLoss(y, loss), sample_weight)
+        inner = require_layer(model)
+        require_built(inner)
+        if tokenizes(inner, x, setting_for(model, self.preprocess)):
+            x, y, sample_weight = tokenized(inner, x, y, sample_weight)
+        with self._reading(x):
+            function, x = self._prepare(model, as_arrays(inner, x) if hasattr(x, "columns") else x)
+            shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
+            y, sample_weight = targets_for(function.model, x, y, sample_weight)
+            return self._value(shared, function, DataLoss(y, loss), sample_weight)
 
     def get_config(self) -> Config:
         return {**super().get_config(), **self._selection().get_config()}
@@ -109,28 +119,32 @@ class GradientRegularizer(FactorLayer):
         return cls(**deserialize_settings(config, "target"))
 
     def _selection(self) -> Selection:
-        return Selection.of(self.target, self.output_key, self.wrt, self.logits)
+        return Selection.of(self.target, self.output_key, self.wrt, self.logits, self.preprocess)
 
-    def _function(self, model: keras.Layer) -> ModelFunction:
-        return ModelFunction.of(model, self._selection())
+    def _reading(self, x: Data) -> contextlib.AbstractContextManager[None]:
+        """Within this, the data is `x`, for a penalty that goes by the names of its columns."""
+        return contextlib.nullcontext()
 
-    def _tensors(self, function: ModelFunction, x: Structure) -> Structure:
+    def _prepare(self, model: keras.Layer, x: Structure) -> tuple[ModelFunction, Structure]:
+        """The model as this penalty sees it, and `x` as its tensors."""
+        function = ModelFunction.of(model, self._selection(), x)
         x = as_tensors(function.model, x, differentiated=False)
-        return x if function.inner_layer(x) else as_tensors(function.model, x)
+        if function.wrt is None or any(site.place is None for site in function.sites(x)):
+            x = as_tensors(function.model, x)
+        if self.wrt is None:
+            warn_of_integers_left_out(function.model, x, f"Penalty '{self.name}'")
+        return function, x
 
     def _value(
         self, shared: SharedPass, function: ModelFunction, loss: DataLoss, sample_weight: Structure
     ) -> Tensor:
-        context = Context(shared, function, loss)
+        weights = RowWeights.of(function, shared.run, sample_weight)
+        context = Context(
+            shared, function, dataclasses.replace(loss, sample_weight=weights.for_loss), weights
+        )
         values = self.per_example(context)
         require_one_per_example(values, context, type(self).__name__)
         values = at_least_float32(values)
-        if isinstance(sample_weight, dict | list | tuple) and not is_list_of_numbers(sample_weight):
-            position = function.output_position(shared.run.outputs)
-            sample_weight = per_output(function.model, shared.run.outputs, sample_weight)[position]
-        if sample_weight is not None:
-            weights = ops.convert_to_tensor(sample_weight, dtype_of(values))
-            values = values * (
-                ops.mean(as_matrix([weights]), axis=1) if len(weights.shape) else weights
-            )
+        if weights.rows is not None:
+            values = values * ops.cast(weights.rows, dtype_of(values))
         return native.finish_first(ops.cast(self.factor, dtype_of(values)) * ops.mean(values))

@@ -1,7 +1,8 @@
 """A soft monotonicity constraint."""
 
+import contextlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +10,8 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor
 from kgrad._core.tensors import at_least_float32, example_size, sum_rows
-from kgrad._core.types import Config, Structure
+from kgrad._core.types import Config, Data, Structure
+from kgrad._operators.columns import numbered, require_feature_names
 from kgrad.regularizers._context import Context, input_gradients
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
@@ -22,7 +24,8 @@ class Monotonic(GradientRegularizer):
 
     Args:
         factor: The penalty's weight.
-        increasing, decreasing: Columns (indices on the input's last axis) or names of inputs.
+        increasing, decreasing: Columns (on the input's last axis, by position or name) or inputs.
+        feature_names: The names of the columns. By default those of the DataFrame that is fitted.
         **kwargs: As for `GradientRegularizer`. Several outputs need a `target`.
 
     Examples:
@@ -38,9 +41,11 @@ class Monotonic(GradientRegularizer):
         *,
         increasing: Sequence[int | str] = (),
         decreasing: Sequence[int | str] = (),
+        feature_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(factor, **kwargs)
+        self.feature_names = require_feature_names(feature_names)
         self.increasing = _features("increasing", increasing)
         self.decreasing = _features("decreasing", decreasing)
         if not self.increasing + self.decreasing:
@@ -61,15 +66,39 @@ class Monotonic(GradientRegularizer):
 
     def get_config(self) -> Config:
         features = {"increasing": list(self.increasing), "decreasing": list(self.decreasing)}
-        return {**super().get_config(), **features}
+        named = {"feature_names": list(self.feature_names)} if self.feature_names else {}
+        return {**super().get_config(), **features, **named}
+
+    @contextlib.contextmanager
+    def _reading(self, x: Data) -> Iterator[None]:
+        if hasattr(x, "columns") and any(
+            isinstance(f, str) for f in self.increasing + self.decreasing
+        ):
+            names = list(map(str, x.columns))
+            if (
+                self.feature_names
+                and list(self.feature_names) != names
+                and len(names) == len(self.feature_names)
+                and set(names) == set(self.feature_names)
+            ):
+                raise ValueError(
+                    f"A model reads a DataFrame by position, so its columns must stay in the order "
+                    f"{list(self.feature_names)}. Reorder them. Received: {names}"
+                )
+            self.feature_names = self.feature_names or names
+        yield
 
     def _slopes(self, gradients: dict[str, Tensor], feature: int | str) -> Tensor:
         if isinstance(feature, str) and feature in gradients:
             return at_least_float32(gradients[feature])
+        if isinstance(feature, str) and self.feature_names and len(gradients) == 1:
+            require_feature_names(self.feature_names, tree.flatten(gradients)[0].shape[-1])
+            (feature,) = numbered([feature], self.feature_names)
         if isinstance(feature, str) or len(gradients) > 1:
             raise ValueError(
                 f"A feature must name an input that has a derivative, one of {list(gradients)}, or "
-                f"be a column number of the only one (choose it with `wrt`). Received: {feature!r}"
+                "be a column of the only one (choose it with `wrt`), by number or from "
+                f"`feature_names`. Received: {feature!r}"
             )
         (gradient,) = tree.flatten(gradients)
         gradient = gradient[:, None] if len(gradient.shape) == 1 else gradient
@@ -79,7 +108,8 @@ class Monotonic(GradientRegularizer):
                 f"The input has {width} columns, so a column must be 0 to {width - 1}. "
                 f"Received: {feature}"
             )
-        columns = [each for each in (*self.increasing, *self.decreasing) if isinstance(each, int)]
+        listed = [each for each in (*self.increasing, *self.decreasing) if each not in gradients]
+        columns = numbered(listed, self.feature_names)
         self._refuse_repeats([column % width for column in columns if -width <= column < width])
         return at_least_float32(gradient[..., feature])
 

@@ -13,10 +13,14 @@ from kgrad._backend.keras_internals import own_metrics, serialize_shared
 from kgrad._core.passes import running
 from kgrad._core.state import isolated, on_the_side
 from kgrad._core.types import Config, Structure
-from kgrad._models.function import call_model, trains_in_fit
+from kgrad._models.calling import call_model, trains_in_fit
+from kgrad._models.function import ModelFunction
 from kgrad._models.layer_tree import row_coupling_layers
 from kgrad._models.loss import DataLoss
+from kgrad._models.preprocessing import for_inputs, targets_for
+from kgrad._models.selection import require_preprocess
 from kgrad._settings.configs import deserialize_settings
+from kgrad.regularizers._raw_data import ReadsRawData
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
@@ -24,7 +28,7 @@ _BYPASSED = ("train_step", "test_step", "predict_step", "compute_loss", "compute
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Regularized(keras.Model):
+class Regularized(ReadsRawData):
     """`model`, with `regularizers` added to its loss in `fit` and `evaluate`.
 
     Compile and fit the wrapper. Each penalty is logged under its name, and `predict` and `export`
@@ -33,6 +37,7 @@ class Regularized(keras.Model):
     Args:
         model: The model to train.
         regularizers: A `GradientRegularizer`, or a list of them.
+        preprocess: For a keras-hub task, whether the data is raw, as in `kgrad.gradient`.
 
     Raises:
         TypeError: If `model` has its own `train_step` or `compute_loss`, which would be bypassed.
@@ -49,6 +54,8 @@ class Regularized(keras.Model):
         self,
         model: keras.Model,
         regularizers: GradientRegularizer | Sequence[GradientRegularizer],
+        *,
+        preprocess: bool | None = None,
         **kwargs: Any,
     ) -> None:
         listed = isinstance(regularizers, list | tuple)
@@ -57,6 +64,9 @@ class Regularized(keras.Model):
         # The same policy, so that `compile` scales the loss as it would for the bare model.
         super().__init__(**{"dtype": model.dtype_policy, "autocast": False, **kwargs})
         self.model = model
+        self.preprocess = _agreed(
+            [require_preprocess(preprocess), *(each.preprocess for each in penalties)]
+        )
         self.regularizers = penalties
         self.penalty_trackers = [keras.metrics.Mean(name=name) for name in _log_names(penalties)]
         self.supports_masking = True
@@ -82,20 +92,19 @@ class Regularized(keras.Model):
 
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
-        kept, training = (
-            running.kept_passes.get(id(self)),
-            bool(training) and trains_in_fit(self.model),
-        )
+        kept = running.kept_passes.get(id(self))
+        training = bool(training) and trains_in_fit(self.model)
+        model = for_inputs(self.model, inputs, self.preprocess)
         if kept is None or not self.regularizers:
-            return call_model(self.model, inputs, training)
+            return call_model(model, inputs, training)
         if not self.model.built:
             with isolated():
                 call_model(self.model, inputs, False)
         if training and row_coupling_layers(self.model):
             kept.update(self._passes(inputs, training=False))
-            return call_model(self.model, inputs, training)
+            return call_model(model, inputs, training)
         kept.update(self._passes(inputs, training, keep_effects=True))
-        return kept[0].run.outputs
+        return kept[0][0].run.outputs
 
     def compute_mask(self, inputs: Structure, previous_mask: Tensor) -> None:
         return None  # The outputs keep the masks that the inner model gave them.
@@ -109,6 +118,7 @@ class Regularized(keras.Model):
         sample_weight: Structure = None,
         training: bool = True,
     ) -> Tensor:
+        y, sample_weight = self._targets(x, y, sample_weight)
         total = super().compute_loss(x, y, y_pred, sample_weight, training=training)
         # Outside a step of Keras's own, `call` has left no pass to share.
         passes = running.kept_passes.get(id(self)) or self._passes(x, training=False)
@@ -117,12 +127,16 @@ class Regularized(keras.Model):
         for index, (penalty, tracker) in enumerate(zip(self.regularizers, self.penalty_trackers)):
             # Evaluation draws probes without using them up, so it cannot change training.
             with contextlib.nullcontext() if training else isolated():
-                value = penalty._value(
-                    passes[index], penalty._function(self.model), loss, sample_weight
-                )
+                value = penalty._value(*passes[index], loss, sample_weight)
             tracker.update_state(ops.stop_gradient(value), sample_weight=rows)
             total = total + ops.cast(value, total.dtype) / native.replica_count()
         return total
+
+    def compute_metrics(
+        self, x: Structure, y: Structure, y_pred: Structure, sample_weight: Structure = None
+    ) -> dict[str, Tensor]:
+        y, sample_weight = self._targets(x, y, sample_weight)
+        return super().compute_metrics(x, y, y_pred, sample_weight)
 
     @native.untraced
     def train_step(self, *args: Any) -> Structure:
@@ -152,6 +166,7 @@ class Regularized(keras.Model):
             **super().get_config(),
             "model": serialize_shared(self.model),
             "regularizers": keras.saving.serialize_keras_object(list(self.regularizers)),
+            **({} if self.preprocess is None else {"preprocess": self.preprocess}),
         }
 
     @classmethod
@@ -161,6 +176,11 @@ class Regularized(keras.Model):
 
     def _kgrad_wrapped(self) -> keras.Model:
         return self.model
+
+    def _targets(
+        self, x: Structure, y: Structure, sample_weight: Structure
+    ) -> tuple[Structure, Structure]:
+        return targets_for(for_inputs(self.model, x, self.preprocess), x, y, sample_weight)
 
     @contextlib.contextmanager
     def _kgrad_step(self) -> Iterator[None]:
@@ -173,15 +193,14 @@ class Regularized(keras.Model):
 
     def _passes(
         self, x: Structure, training: bool, keep_effects: bool = False
-    ) -> dict[int, SharedPass]:
+    ) -> dict[int, tuple[SharedPass, ModelFunction]]:
         """A pass for each penalty, by index. Only the first can `keep_effects`."""
         makers: dict[Any, Any] = {}
-        places = []
+        places, functions = [], []
         for penalty in self.regularizers:
-            function = penalty._function(self.model)
-            tensors = penalty._tensors(function, x)
-            place = function.inner_layer(tensors)
-            places.append(place and place.path)
+            function, tensors = penalty._prepare(self, x)
+            functions.append(function)
+            places.append(None if function.starts_at_inputs(tensors) else function.wrt)
             makers.setdefault(
                 places[-1], functools.partial(SharedPass, function, tensors, training)
             )
@@ -190,7 +209,7 @@ class Regularized(keras.Model):
             place: make() if keep_effects and place == places[0] else on_the_side(self.model, make)
             for place, make in reversed(makers.items())
         }
-        return {index: made[place] for index, place in enumerate(places)}
+        return {index: (made[place], functions[index]) for index, place in enumerate(places)}
 
     def _seed_states(self) -> list[keras.Variable]:
         """Keras does not save these, but a resumed run needs them to draw what it would have."""
@@ -232,3 +251,11 @@ def _log_names(penalties: list[GradientRegularizer]) -> list[str]:
         candidates = [penalty.name, *(f"{penalty.name}_{n + 1}" for n in range(len(penalties)))]
         names.append(next(name for name in candidates if name not in names))
     return names
+
+
+def _agreed(settings: list[bool | None]) -> bool | None:
+    if len(given := set(settings) - {None}) > 1:
+        raise ValueError(
+            f"`Regularized` and its penalties must agree on `preprocess`. Received: {settings}"
+        )
+    return next(iter(given), None)

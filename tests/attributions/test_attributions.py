@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 
 import kgrad
+from kgrad._attributions.quadrature import gauss_legendre
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import native_gradient
 from tests.helpers.data import dataset, normal
@@ -164,7 +165,7 @@ def test_grad_cam_on_a_nested_keras_application():
     coarse = np.maximum(backbone.predict(x, verbose=0) @ head.kernel.numpy()[:, 0], 0) / 4
     assert coarse.any()
     close(maps[:, ::63, ::63] / coarse.max(), coarse / coarse.max(), atol=1e-4)
-    last = kgrad.grad_cam(model, x, wrt=f"{backbone.name}/conv_pw_13").values
+    last = kgrad.grad_cam(model, x, wrt=f"{backbone.name}/conv_pw_13_relu").values
     assert last.any()
     close(kgrad.grad_cam(model, x).values, last)
 
@@ -244,3 +245,13 @@ def test_a_missing_matplotlib_gives_the_remedy(monkeypatch):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("count", [257, 600])
+def test_many_steps_are_still_gauss_legendre(count):
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    close(gauss_legendre(count), ((nodes + 1) / 2, weights / 2), rtol=0, atol=1e-7)
+
+
+def test_a_hundred_thousand_steps():
+    close(kgrad.integrated_gradients(square(), [[3.0]], steps=100_000).values, 9)

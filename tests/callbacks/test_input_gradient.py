@@ -134,3 +134,14 @@ def test_reading_too_early_and_rows_that_cannot_be_known():
         _ = kgrad.InputGradient().gradients
     with pytest.raises(ValueError, match="`target` must be"):
         kgrad.InputGradient(target=[0, 1])
+
+
+def test_an_interrupted_fit_leaves_nothing_behind():
+    def interrupt(batch, logs):
+        raise KeyboardInterrupt
+
+    model, callback = mlp(), kgrad.InputGradient()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, callback, keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt))
+    fit(model, callback, batch_size=4, shuffle=False)
+    close(callback.inputs, X)

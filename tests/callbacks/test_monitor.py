@@ -151,3 +151,13 @@ def test_bad_input_fails_before_training(keywords, message, monkeypatch):
     with pytest.raises((ImportError, ValueError), match=message):
         fit(model, kgrad.GradientMonitor(**keywords), data=(X, Y))
     assert_state(model, before)
+
+
+def test_inputs_that_differ_in_their_number_of_rows():
+    dense, a, b = layers.Dense(1, None, False, "ones"), keras.Input((1,)), keras.Input((1,))
+    model = keras.Model([a, b], [layers.Identity()(dense(a)), dense(b)])
+    model.compile(keras.optimizers.SGD(0.0), ["mse", "mse"])
+    x = np.ones((2, 1), "float32"), np.array([[0], [0], [3], [3]], "float32")
+    batches = ((x, (0 * x[0], 0 * x[1])) for _ in range(9))
+    logs = model.fit(batches, steps_per_epoch=1, callbacks=[kgrad.GradientMonitor()], verbose=0)
+    close(logs.history["gradient_norm"], [11])

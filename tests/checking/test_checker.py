@@ -183,3 +183,32 @@ def test_a_forward_pass_in_numpy():
 def test_bad_input(arguments, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kgrad.check_gradients(*arguments, **keywords)
+
+
+def hidden(forward, slope):
+    return kgrad.custom_gradient(lambda x: (ops.stop_gradient(forward(x)), lambda u: u * slope(x)))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("forward", "slope", "scales"),
+    [
+        (ops.log, lambda x: 1 / x, [1e7, 1e7, 1e7]),
+        (ops.log, lambda x: 1 / x, [1e7, 1, 1e-4]),
+        (ops.square, lambda x: 2 * x, [1, 1, 2e5]),
+        (ops.square, lambda x: 2 * x, [1e-3, 1e3, 1e9]),
+        (lambda x: ops.sum(x * x, axis=1, keepdims=True), lambda x: 2 * x, [1, 1, 1e3]),
+    ],
+)
+def test_a_fault_is_found_in_a_column_of_any_scale(forward, slope, scales, sign):
+    x, signs = (1 + np.abs(normal(4, 3))) * scales, np.array([sign, 1, 1], "float32")
+    rule = hidden(forward, lambda x: slope(x) * signs)
+    assert kgrad.check_gradients(rule, x, raise_on_failure=False).passed == (sign == 1)
+
+
+def test_what_cannot_be_resolved_is_inconclusive():
+    rule = hidden(lambda x: 1e8 + ops.sin(x), lambda x: -ops.cos(x))
+    with pytest.warns(UserWarning, match=r"\['x'\] is inconclusive"):
+        report = kgrad.check_gradients(rule, normal(4, 3))
+    assert report.inconclusive == ["x"] and "inconclusive" in str(report)

@@ -1,15 +1,18 @@
 """A compiled program is reused for as long as it is the model, and no longer."""
 
 import gc
+import types
 import weakref
 
 import keras
-from keras import layers
+import numpy as np
+import pytest
+from keras import layers, ops
 
 import kgrad
 from tests.helpers.assertions import close
 from tests.helpers.data import normal
-from tests.helpers.models import Counter, mlp, mlp_derivatives
+from tests.helpers.models import Counter, Subclassed, ending, mlp, mlp_derivatives
 from tests.helpers.runtime import BACKEND
 
 X = normal(11, 3)
@@ -50,3 +53,109 @@ def test_the_cache_does_not_keep_a_model_alive():
     del model
     gc.collect()
     assert reference() is None
+
+
+CLASS, SETTINGS = 0, types.SimpleNamespace(gain=1.0)
+
+
+def pick(y):
+    return y[:, CLASS]
+
+
+class Picker:
+    __slots__ = ("index",)
+
+    def __call__(self, y):
+        return y[:, self.index]
+
+
+def test_a_target_is_followed_through_globals_objects_and_other_models(monkeypatch):
+    model, picker, array = mlp(3, 3), Picker(), np.zeros(3, "float32")
+    other = keras.Sequential([keras.Input((3,)), layers.Dense(1, use_bias=False)])
+    jacobian = mlp_derivatives(model, X)[0]
+    for k in range(3):
+        monkeypatch.setitem(globals(), "CLASS", k)
+        picker.index, array[:] = k, np.eye(3)[k]
+        other.set_weights([array[:, None]])
+        for target in (
+            lambda y: pick(y),
+            picker,
+            lambda y: ops.multiply(y, array),
+            lambda y: other(y),
+        ):
+            close(kgrad.gradient(model, X, target=target), jacobian[:, k])
+
+
+class Gain(keras.Layer):
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self._gain, self.table, self.array = 1.0, {"gains": [1.0]}, np.ones(1, "float32")
+        self.settings = types.SimpleNamespace(inner=types.SimpleNamespace(gain=1.0))
+
+    def call(self, x):
+        held = self._gain * self.table["gains"][0] * float(self.array[0]) * self.settings.inner.gain
+        return x * (held * self.shared * SETTINGS.gain)
+
+
+def test_whatever_a_layer_holds_or_reads_is_seen(monkeypatch):
+    layer = Gain()
+    model = keras.Sequential([keras.Input((3,)), layer])
+    changes = [
+        lambda: None,
+        lambda: setattr(layer, "_gain", 2.0),
+        lambda: layer.table["gains"].insert(0, 2.0),
+        lambda: layer.array.fill(2),
+        lambda: setattr(layer.settings.inner, "gain", 2.0),
+        lambda: monkeypatch.setattr(Gain, "shared", 2.0),
+        lambda: monkeypatch.setattr(SETTINGS, "gain", 2.0),
+    ]
+    for count, change in enumerate(changes):
+        change()
+        close(kgrad.gradient(model, X), 2.0**count)
+
+
+def test_a_variable_from_outside_the_model_is_read_afresh():
+    gain = keras.Variable(2.0)
+    model = Subclassed(layers.Identity(), lambda y: y * gain)
+    close(kgrad.gradient(model, X), 2)
+    gain.assign(5.0)
+    close(kgrad.gradient(model, X), 5)
+
+
+def test_using_a_model_does_not_empty_its_cache_and_any_attribute_does(tmp_path):
+    model, cache = mlp(), "_kgrad_cache"
+    kgrad.gradient(model, X)
+    first = vars(model)[cache]
+    model(X)
+    model.compile("adam", "mse", metrics=["mae"])
+    model.fit(X, X[:, :2], validation_data=(X, X[:, :2]), verbose=0)
+    model.predict(X, verbose=0)
+    model.save(tmp_path / "model.keras")
+    ending(model, layers.Identity())
+    close(kgrad.gradient(model, X), mlp_derivatives(model, X)[0].sum(1))
+    assert vars(model)[cache] is first
+    model.revision = 2
+    kgrad.gradient(model, X)
+    assert vars(model)[cache] is not first
+
+
+@pytest.mark.parametrize("dense", [layers.Dense, kgrad.Linear])
+def test_a_target_that_reaches_a_model_does_not_keep_it_alive(dense):
+    survivor = mlp()
+
+    def ask():
+        model = mlp(dense=dense)
+
+        def scale():
+            return model.layers[0].units
+
+        kgrad.gradient(model, X, target=lambda y: y * scale())
+        kgrad.gradient(survivor, X, target=lambda y: y * scale())
+        return weakref.ref(model), weakref.ref(model.layers[0])
+
+    references = ask()
+    for _ in range(3):
+        gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -106,7 +107,9 @@ def test_a_failed_export_leaves_the_earlier_one_whole(failure, tmp_path, monkeyp
         raise OSError("No space left on device")
 
     def fail_on_variables(source, target):
-        return full_disk() if source.parts[-2:] == ("new", "variables") else rename(source, target)
+        return (
+            full_disk() if source.parts[-3:-1] == ("new", "variables") else rename(source, target)
+        )
 
     with monkeypatch.context() as patch, pytest.raises((OSError, ValueError)):
         if failure == "writing":
@@ -132,3 +135,50 @@ def test_what_cannot_be_exported_is_explained(tmp_path):
         with pytest.raises(ValueError, match=message):
             kgrad.export(model, tmp_path, **keywords)
     assert [path.name for path in tmp_path.iterdir()] == ["assets"]
+
+
+@exports
+def test_a_second_export_keeps_the_users_files_and_stays_inside_the_folder(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    folder, model, rename = tmp_path / "mounted", mlp(), Path.rename
+    kgrad.export(mlp(), folder)
+    mine = [folder / "assets" / "labels.txt", folder / "variables" / "notes.txt"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+
+    def within_one_device(source, target):
+        assert folder in source.parents and folder in target.parents
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", within_one_device)
+    kgrad.export(model, folder)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    loaded = tf.saved_model.load(folder)
+    close(np.asarray(loaded.gradient(X)), mlp_derivatives(model, X)[0].sum(1))
+
+
+@exports
+def test_a_uri(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.chdir(tmp_path)
+    model = mlp()
+    kgrad.export(model, "ram://kgrad")
+    loaded = tf.saved_model.load("ram://kgrad")
+    close(
+        np.asarray(loaded.gradient(X)),
+        mlp_derivatives(model, X)[0].sum(1),
+    )
+    assert not list(tmp_path.iterdir())
+
+
+@exports
+def test_a_direction_has_any_length_that_the_input_has(tmp_path):
+    import tensorflow as tf
+
+    model = keras.Sequential([keras.Input((None, 1)), layers.Lambda(lambda x: x * x)])
+    kgrad.export(model, tmp_path, derivatives=["jvp", "hvp"])
+    loaded, x, v = tf.saved_model.load(tmp_path), normal(2, 5, 1), normal(2, 5, 1, seed=1)
+    close([np.asarray(loaded.jvp(x, v)), np.asarray(loaded.hvp(x, v))], [2 * x * v, 2 * v])

@@ -1,6 +1,7 @@
 """References that owe nothing to kgrad: the frameworks' own gradients, and stock training."""
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from tests.helpers.assertions import to_numpy
@@ -79,3 +80,23 @@ def sgd_step(model, x, y, *, rate=0.1, loss="mse", fit=None, **compile_options):
     history = model.fit(x, y, batch_size=rows, shuffle=False, verbose=0, **(fit or {})).history
     implied = [(old - new.numpy()) / rate for old, new in zip(before, model.trainable_weights)]
     return implied, {name: values[0] for name, values in history.items()}
+
+
+def on_host(function, x, stop=True):
+    """Each back end's own call of NumPy. JAX's runs under autodiff only behind `stop`."""
+
+    def float32(array):
+        return np.asarray(function(np.asarray(array)), "float32")
+
+    if BACKEND == "jax":
+        import jax
+
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return jax.pure_callback(
+            float32, like, ops.stop_gradient(x) if stop else x, vmap_method="sequential"
+        )
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.ensure_shape(tf.numpy_function(float32, [x], "float32"), x.shape)
+    return x * 1 if x.is_meta else ops.convert_to_tensor(float32(ops.convert_to_numpy(x)))

@@ -106,3 +106,14 @@ def line_model(dense=kgrad.Linear):
         [dense(1, use_bias=False, kernel_initializer=keras.initializers.Constant(0.5))]
     )
     return kgrad.Regularized(net, [kgrad.GradientPenalty(10, target_norm=0)])
+
+
+class Applied(keras.Layer):
+    """A function as a layer, with no shape inference of its own."""
+
+    def __init__(self, function, **kwargs):
+        super().__init__(**kwargs)
+        self.function = function
+
+    def call(self, inputs):
+        return self.function(inputs)

@@ -1,3 +1,5 @@
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -97,3 +99,18 @@ def test_bad_input():
         layer(X)
     with pytest.raises(ValueError, match="derivatives=.*curl"):
         kgrad.Derivatives(mlp(), ["curl"])
+
+
+def test_the_columns_of_a_divergence():
+    field = keras.Sequential([keras.Input((3,)), layers.Dense(3, use_bias=False)])
+    field.set_weights([np.diag([1.0, -1, 7]) + np.eye(3, k=-2) * 5])
+    with pytest.warns(UserWarning, match="Laplacian alone"):
+        close(kgrad.Derivatives(field, "divergence", columns=[0, 1])(X)["divergence"], 7)
+    for names in (["divergence"], ["divergence", "jacobian"]):
+        layer = kgrad.Derivatives(field, names, columns={"divergence": [0, 1]})
+        layer = kgrad.Derivatives.from_config(json.loads(json.dumps(layer.get_config())))
+        layer.model.set_weights(field.get_weights())
+        close(layer(X)["divergence"], 0)
+    close(kgrad.ops.divergence(field, X, columns=[2, 1]), 4)
+    with pytest.raises(ValueError, match="keys of `columns`"):
+        kgrad.Derivatives(field, "divergence", columns={"curl": [0]})

@@ -6,9 +6,15 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import kgrad
-from tests.helpers.assertions import close
-from tests.helpers.autodiff import compiled_on_jax, native_gradient, native_weight_gradients
+from tests.helpers.assertions import assert_state, close, state_of
+from tests.helpers.autodiff import (
+    compiled_on_jax,
+    native_gradient,
+    native_weight_gradients,
+    sgd_step,
+)
 from tests.helpers.data import LINE_X, LINE_Y, normal
+from tests.helpers.models import mlp
 from tests.helpers.runtime import MODES
 
 
@@ -93,3 +99,29 @@ def test_bad_arguments():
     layer(normal(1, 3))
     with pytest.raises(ValueError, match="axis -1"):
         layer(normal(1, 4))
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2, "lora_alpha": 6}])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_config_of_dense_gives_a_layer_that_trains_and_saves_alike(mode, lora, tmp_path):
+    dense = layers.Dense(4, "tanh", kernel_regularizer="l2", **lora)
+    linear, x, y = kgrad.Linear.from_config(dense.get_config()), normal(5, 3), normal(5, 4)
+    models = [keras.Sequential([keras.Input((3,)), layer]) for layer in (dense, linear)]
+    for model in models:
+        model.set_weights([normal(*weight.shape) / 3 for weight in dense.weights])
+    assert [w.name for w in linear.trainable_weights] == [w.name for w in dense.trainable_weights]
+    close(*(sgd_step(model, x, y, **MODES[mode])[0] for model in models))
+    models[1].save(tmp_path / "model.keras")
+    close(keras.saving.load_model(tmp_path / "model.keras")(x), models[0](x))
+
+
+def test_lora_can_be_enabled_later_and_quantising_changes_nothing():
+    model, x = mlp(dense=kgrad.Linear), normal(4, 3)
+    model.layers[0].enable_lora(2, b_initializer="ones")
+    assert kgrad.check_gradients(model, x).passed
+    before = state_of(model)
+    with pytest.raises(NotImplementedError, match="`Dense`"):
+        model.layers[1].quantize("int8")
+    with pytest.raises(ValueError, match="enabled already"):
+        model.layers[0].enable_lora(2)
+    assert_state(model, before)

@@ -1,0 +1,98 @@
+"""Where the path of integrated gradients begins."""
+
+import numbers
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from keras import layers, tree
+
+from kgrad._attributions.text import blanked
+from kgrad._core.structures import describe, is_list_of_numbers, keys_in_order
+from kgrad._core.types import Data, Structure
+from kgrad._engine.query import Argument, Query
+from kgrad._engine.rows import PerRow
+from kgrad._engine.survey import RowSpec
+from kgrad._models.preprocessing import is_text, tokenized, tokenizer_of
+
+
+class _Unset(float):
+    """Zero, but known not to have been passed."""
+
+
+NO_BASELINE = _Unset(0.0)
+
+
+def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tuple[Argument, bool]:
+    """The baseline of each row, and whether that is data which has yet to be carried to `wrt`."""
+    if baseline_input is not None:
+        if baseline is not NO_BASELINE:
+            raise ValueError(
+                "Pass `baseline`, a value of `wrt`, or `baseline_input`, which is like `x`; not "
+                "both."
+            )
+        return _from_data(query, baseline_input), True
+    if baseline is NO_BASELINE and query.source.is_text:
+        return lambda x, _: blanked(query.model, x), True
+    if any(map(_is_token, tree.flatten(baseline))) and any(
+        site.place and isinstance(site.place.layer, layers.Embedding)
+        for site in query.function.sites(query.source.first)
+    ):
+        warnings.warn(
+            "`baseline` is a value of the embedding's output, so this integer fills every entry of "
+            "it. To start from a token, pass its ids as `baseline_input`.",
+            stacklevel=3,
+        )
+    return query.per_row("baseline", baseline), False
+
+
+def _is_token(value: Structure) -> bool:
+    return (
+        isinstance(value, numbers.Integral | np.ndarray)
+        and np.asarray(value).dtype.kind in "iu"
+        and bool(np.any(value))
+    )
+
+
+def _from_data(query: Query, data: Data) -> Argument:
+    first, rows, name = query.source.first, query.source.rows, "baseline_input"
+    if tokenizer_of(query.model) is not None and is_text(data):
+        data = tokenized(query.model, [data] if isinstance(data, str) else data)[0]
+    data = query.source.labels.align(name, data, first)
+    if (leaves := _leaves_like(first, data)) is None:
+        raise ValueError(
+            f"`baseline_input` must have the structure of `x`, {describe(first)}, with every row "
+            f"or with one example. Received: baseline_input={describe(data)}"
+        )
+    given = [
+        leaf
+        if leaf is None
+        else PerRow.of(name, part, RowSpec(leaf.shape[1:], "float32"), "`x`", rows)
+        for part, leaf in zip(leaves, tree.flatten(first))
+    ]
+
+    def take(x: Structure, start: int) -> Structure:
+        parts = [
+            each and each.take(start, len(leaf), leaf.dtype, [leaf.shape[1:]])[0]
+            for each, leaf in zip(given, tree.flatten(x))
+        ]
+        return tree.pack_sequence_as(x, parts)
+
+    return take
+
+
+def _leaves_like(x: Structure, data: Data) -> list[Data] | None:
+    """The part of `data` for each leaf of `x`, if it has that structure."""
+    if not tree.is_nested(x):
+        return [data] if not tree.is_nested(data) or is_list_of_numbers(data) else None
+    if isinstance(x, dict) and isinstance(data, Mapping) and set(x) <= set(data):
+        parts = [_leaves_like(x[key], data[key]) for key in keys_in_order(x)]
+    elif isinstance(x, list | tuple) and isinstance(data, list | tuple) and len(x) == len(data):
+        parts = list(map(_leaves_like, x, data))
+    else:
+        return None
+    return (
+        None
+        if any(part is None for part in parts)
+        else [leaf for part in parts for leaf in part or ()]
+    )

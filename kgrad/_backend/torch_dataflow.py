@@ -1,0 +1,75 @@
+"""Find where values leave torch for Python. There is no graph of that, so they are nudged."""
+
+import sys
+from typing import Any
+
+import keras
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kgrad._backend.interface import Flat, Tensor
+
+_READS = {
+    getattr(torch.Tensor, name) for name in ("numpy", "__array__", "tolist", "item", "__float__")
+}
+
+
+class HostReads(TorchFunctionMode):
+    def __enter__(self) -> list[Any]:
+        self._reads: list[Any] = []
+        super().__enter__()
+        return self._reads
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READS and args[0].is_floating_point():
+            self._reads.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+class _Nudge(TorchFunctionMode):
+    """Records what is detached; or replays an `earlier` run's, and nudges what Python reads."""
+
+    def __init__(self, source: Tensor, past_stops: bool, earlier: "_Nudge | None" = None) -> None:
+        super().__init__()
+        self.detached: list[Tensor] = []
+        self._replay = iter(earlier.detached) if earlier else None
+        self._reached, self._past_stops = {id(source): source}, past_stops
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reached = any(id(leaf) in self._reached for leaf in keras.tree.flatten([args, kwargs]))
+        if function in _READS and reached and self._replay and args[0].is_floating_point():
+            size, value = max(1e-4, 4 * torch.finfo(args[0].dtype).eps), args[0].detach()
+            args = (value * (1 + size) if value.any() else value + size, *args[1:])
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.detach:
+            result = next(self._replay, result) if self._replay else result
+            self.detached.append(result)
+            reached &= self._past_stops or _caller() != "stop_gradient"
+        if reached:
+            tensors = filter(
+                torch.is_tensor, result if isinstance(result, tuple | list) else [result]
+            )
+            self._reached.update({id(t): t for t in tensors if t.is_floating_point()})
+        return result
+
+
+def _caller() -> str:
+    """Only its name tells Keras's `stop_gradient` from a detaching that NumPy made necessary."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_code.co_name
+
+
+def nudged_host_sources(fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int]:
+    with HostReads() as reads:
+        fn(tensors)
+    found = set()
+    for position, source in enumerate(tensors if reads else ()):
+        with _Nudge(source, past_stops) as first:
+            plain = fn(tensors)
+        with _Nudge(source, past_stops, first):
+            nudged = fn(tensors)
+        if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(plain, nudged)):
+            found.add(position)
+    return found

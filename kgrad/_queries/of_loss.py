@@ -1,0 +1,71 @@
+"""The gradient of the loss with respect to the input."""
+
+import functools
+
+import keras
+
+from kgrad._core.types import Data, LossLike, Structure, Wrt
+from kgrad._engine.batching import Batching
+from kgrad._engine.loop import Batch, Step
+from kgrad._engine.loss_query import LossQuery
+from kgrad._models.selection import Selection
+from kgrad._operators.function_at_point import FunctionAtPoint
+from kgrad._operators.table import derive
+
+
+def loss_gradient(
+    model: keras.Model,
+    x: Data,
+    y: Data,
+    *,
+    loss: LossLike = None,
+    sample_weight: Data = None,
+    output: str | int | None = None,
+    wrt: Wrt = None,
+    preprocess: bool | None = None,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> Structure:
+    """The gradient of each example's own data loss, in inference mode.
+
+    That is the loss which `evaluate` reports for the example alone, without regularizers.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        y: The targets, as for `evaluate`; `None` if `x` is a data set that has them.
+        loss: As `compile` takes it; by default the compiled one, with its `loss_weights`.
+        sample_weight: As for `evaluate`.
+        output: Keep only the loss of this output.
+        wrt, preprocess: What is differentiated, as in `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        NumPy arrays shaped like `x`, or like what `wrt` names.
+
+    Raises:
+        ValueError: If there is no loss, or `y` has other rows than `x`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: 3 * x)])
+        >>> kgrad.loss_gradient(model, [[1.0], [2.0]], [0.0, 0.0], loss="mse").tolist()
+        [[18.0], [36.0]]
+    """
+    selection = Selection.of(None, output, wrt, False, preprocess)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    query = LossQuery(model, x, y, loss, sample_weight, selection, batching)
+
+    def kernel(batch: Batch) -> Structure:
+        point, run = query.function.open(batch.x)
+        no_path = functools.partial(query.function.no_derivative, batch.x)
+        subject = FunctionAtPoint(
+            lambda value: (query.losses(batch, run(value).outputs), None),
+            point,
+            no_path,
+            query.model,
+        )
+        return derive(subject, ["gradient"])["gradient"]
+
+    results = map(Step.run, query.steps(("loss", query.loss_key), kernel, query.capacity()))
+    return query.collect("gradient of the loss", results, query.survey.point_size)

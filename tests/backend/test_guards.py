@@ -1,0 +1,130 @@
+"""The guards for accelerators are engaged and restored. None of this needs one."""
+
+import threading
+
+import keras
+import pytest
+from keras import layers
+
+import kgrad
+from kgrad._backend import native
+from tests.helpers.data import normal
+from tests.helpers.models import Applied
+from tests.helpers.runtime import BACKEND, run_python
+
+X = normal(2, 3, 2)
+
+
+def spied_on(read):
+    """A model with recurrent and attention layers, and what `read(model)` gave while it ran."""
+    seen, inputs = [], keras.Input((3, 2))
+    hidden = layers.LSTM(2, return_sequences=True, name="lstm")(inputs)
+    hidden = layers.MultiHeadAttention(1, 2, name="attention")(hidden, hidden)
+    model = keras.Model(inputs, Applied(lambda x: x * 1, name="spy")(hidden))
+    model.get_layer("spy").function = lambda x: seen.append(read(model)) or x * 1
+    return model, seen
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        kgrad.gradient,
+        kgrad.ops.gradient,
+        kgrad.GradientPenalty(1.0),
+        lambda model, x: kgrad.Derivatives(model)(x),
+    ],
+)
+def test_fused_kernels_are_off_in_a_pass_and_only_there(ask):
+    def read(model):
+        return model.get_layer("lstm").use_cudnn, model.get_layer("attention")._flash_attention
+
+    model, seen = spied_on(read)
+    before = read(model)
+    ask(model, X)
+    assert seen[-1] == (False, False) != before == read(model)
+
+
+def allows_tf32():
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+    if BACKEND == "jax":
+        import jax
+
+        return jax.config.jax_default_matmul_precision != "highest"
+    import torch
+
+    kinds = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    return any(kind.fp32_precision != "ieee" for kind in kinds)
+
+
+def test_the_checker_runs_at_full_precision():
+    seen = []
+    kgrad.check_gradients(lambda x: seen.append(allows_tf32()) or x * x, X)
+    assert seen and not any(seen) and allows_tf32()
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="The others have no generator of their own")
+@pytest.mark.parametrize("name", ["mps", "xpu"])
+def test_the_generator_of_every_device_is_frozen(name, monkeypatch):
+    import torch
+
+    state, device = [1], getattr(torch, name)
+    monkeypatch.setattr(
+        *((torch.backends.mps, "is_available") if name == "mps" else (device, "is_initialized")),
+        lambda: True,
+    )
+    monkeypatch.setattr(device, "get_rng_state", lambda: state[-1])
+    monkeypatch.setattr(device, "set_rng_state", state.append)
+    replay = native.freeze_randomness()
+    state.append(2)
+    with replay():
+        assert state[-1] == 1
+    assert state[-1] == 2
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="Only torch has this process-wide flag")
+def test_threads_do_not_race_over_fused_attention():
+    import torch
+
+    inside, leave = threading.Event(), threading.Event()
+
+    def waiting(x):
+        inside.set()
+        leave.wait(30)
+        return x * 1
+
+    def outlasting(x):
+        leave.set()
+        thread.join()
+        assert not torch.backends.cuda.flash_sdp_enabled()
+        return x * 1
+
+    thread = threading.Thread(target=kgrad.ops.gradient, args=(waiting, X))
+    thread.start()
+    inside.wait(30)
+    kgrad.ops.gradient(outlasting, X)
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+MOVED = """
+import tensorflow as tf
+from tensorflow.python.ops.parallel_for import control_flow_ops
+
+del control_flow_ops._pfor_impl, tf.__internal__.get_enclosing_xla_context
+import keras, kgrad
+
+model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
+print(kgrad.gradient(model, [[1.0, 2.0]]).tolist())
+try:
+    kgrad.jacobian(model, [[1.0, 2.0]])
+except NotImplementedError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only TensorFlow's private names are used")
+def test_a_moved_private_name_breaks_only_what_needs_it():
+    printed = run_python(MOVED)
+    assert "[[2.0, 4.0]]" in printed and "get_enclosing_xla_context" in printed

@@ -1,0 +1,188 @@
+"""Tiny random keras-hub tasks. `.ci/hub` runs these, on a Keras that keras-hub imports on."""
+
+import keras
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from keras import ops
+
+import kgrad
+from tests.helpers.assertions import close, to_numpy
+from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
+from tests.helpers.data import dataset, normal
+
+hub = pytest.importorskip("keras_hub", exc_type=ImportError)
+
+PHOTOS = np.random.default_rng(0).integers(0, 256, (3, 20, 28, 3), "uint8")
+LABELS = np.array([0, 2, 1])
+TEXTS = ["a fine film", "$x$ <script>"]
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    "a",
+    "fine",
+    "film",
+    "$",
+    "x",
+    "<",
+    ">",
+    "script",
+]
+
+
+def resnet(**converter):
+    backbone = hub.models.ResNetBackbone([64], [3], [64, 4], [1, 1], [1, 2], "basic_block")
+    options = {"image_size": (16, 16), "scale": [0.01, 0.02, 0.03], "offset": -1.0, **converter}
+    preprocessor = hub.models.ResNetImageClassifierPreprocessor(
+        hub.layers.ResNetImageConverter(**options)
+    )
+    return hub.models.ResNetImageClassifier(backbone, num_classes=3, preprocessor=preprocessor)
+
+
+def bert():
+    tokenizer = hub.tokenizers.DistilBertTokenizer(vocabulary=WORDS)
+    preprocessor = hub.models.DistilBertTextClassifierPreprocessor(tokenizer, sequence_length=24)
+    backbone = hub.models.DistilBertBackbone(len(WORDS), 1, 2, 4, 8, max_sequence_length=24)
+    task = hub.models.DistilBertTextClassifier(backbone, num_classes=3, preprocessor=preprocessor)
+    task.set_weights([normal(*weight.shape, seed=at) / 2 for at, weight in enumerate(task.weights)])
+    return task
+
+
+def raw_gradient(task, upstream):
+    return native_gradient(lambda x: task(task.preprocessor(x)), PHOTOS.astype("float32"), upstream)
+
+
+def test_raw_pixels_go_through_the_preprocessor():
+    task = resnet()
+    predicted = np.eye(3)[task.predict(PHOTOS, verbose=0).argmax(1)]
+    expected, ready = (
+        raw_gradient(task, predicted),
+        to_numpy(task.preprocessor(PHOTOS.astype("float32"))),
+    )
+    close(kgrad.gradient(task, PHOTOS, target="predicted"), expected, atol=1e-7)
+    close(
+        kgrad.smoothgrad(task, PHOTOS * 1.0, noise=0, samples=1, preprocess=True).values,
+        expected,
+        atol=1e-7,
+    )
+    task.trainable = False
+    close(kgrad.Derivatives(task, target="predicted")(PHOTOS)["gradient"], expected, atol=1e-7)
+    errors = to_numpy(ops.softmax(task(ready))) - np.eye(3)[LABELS]
+    close(kgrad.loss_gradient(task, PHOTOS, LABELS), raw_gradient(task, errors), atol=1e-7)
+    with pytest.warns(UserWarning, match="preprocess=True"):
+        close(
+            kgrad.gradient(task, ready, target="predicted"), native_gradient(task, ready, predicted)
+        )
+    with pytest.raises(ValueError, match=r"4 axes.*x\[None\]"):
+        kgrad.gradient(task, PHOTOS[0])
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        kgrad.gradient(task, TEXTS)
+
+
+def test_grad_cam_lies_over_the_part_that_the_network_saw():
+    task = resnet()
+    task.output_dense.kernel.assign(np.abs(task.output_dense.kernel.numpy()))
+    features = to_numpy(task.backbone(task.preprocessor(PHOTOS.astype("float32"))))
+    predicted = task.predict(PHOTOS, verbose=0).argmax(1)
+    coarse = np.einsum("nhwc,cn->nhw", features, task.output_dense.kernel.numpy()[:, predicted]) / 4
+    result = kgrad.grad_cam(task, PHOTOS)
+    assert not result.values[:, :, :4].any() and not result.values[:, :, 24:].any()
+    close(result.values[:, ::19, 4::19], coarse)
+    assert result.plot(1).get_title() == f"class {predicted[1]}"
+    plt.close("all")
+
+
+def test_grad_cam_on_a_vision_transformer():
+    backbone = hub.models.ViTBackbone((16, 16, 3), 4, 2, 2, 8, 8)
+    converter = hub.layers.ViTImageConverter(image_size=(16, 16), scale=1 / 255)
+    task = hub.models.ViTImageClassifier(
+        backbone, 3, hub.models.ViTImageClassifierPreprocessor(converter)
+    )
+    x = PHOTOS[:, :16, :16]
+    block = backbone.get_layer("vit_encoder").encoder_layers[-1]
+    maps = kgrad.grad_cam(task, x).values
+    assert maps.any()
+    close(
+        maps,
+        kgrad.grad_cam(
+            task, x, wrt=f"{block.name}/{block.layer_norm_1.name}", target="predicted"
+        ).values,
+        atol=0,
+    )
+
+
+def test_text_is_explained_from_the_padding_token():
+    task = bert()
+    result, tokens = kgrad.integrated_gradients(task, TEXTS), to_numpy(task.preprocessor(TEXTS))
+    assert result.tokens[0][:6] == ["[CLS]", "a", "fine", "film", "[SEP]", "[PAD]"]
+    blank = {
+        **tokens,
+        "token_ids": np.where(np.isin(tokens["token_ids"], [2, 3]), tokens["token_ids"], 0),
+    }
+    ends = task.predict(TEXTS, verbose=0)
+    change = (ends - to_numpy(task(blank)))[[0, 1], ends.argmax(1)]
+    close(result.scores.sum(1), change, atol=1e-4)
+    assert result.values.shape == (2, 24, 4) and not result.scores[0, [0, 4, 5]].any()
+    close(kgrad.integrated_gradients(task, tokens, baseline_input=blank).values, result.values)
+    for x in (pd.Series(TEXTS), dataset(TEXTS)):
+        close(kgrad.integrated_gradients(task, x).values, result.values)
+    page = result._repr_html_()
+    assert ">fine<" in page and "&lt;" in page and "[PAD]" not in page
+
+
+def test_a_tied_embedding():
+    backbone = hub.models.GPT2Backbone(9, 1, 2, 4, 8, max_sequence_length=4)
+    task = hub.models.GPT2CausalLM(backbone, preprocessor=None)
+    x = {"token_ids": np.array([[1, 5, 2]]), "padding_mask": np.ones((1, 3), "int32")}
+    with pytest.raises(ValueError, match="token_embedding:0"):
+        kgrad.gradient(task, x, wrt="token_embedding", target=3)
+    gradient = kgrad.gradient(task, x, wrt="token_embedding:0", target=3)
+    # Token 3 is not in the text, so the rows of the others get their gradient from the input alone.
+    of_table = native_weight_gradients(backbone.token_embedding, lambda: ops.sum(task(x)[..., 3]))[
+        0
+    ]
+    close(gradient[0], of_table[[1, 5, 2]], atol=1e-4)
+    close(kgrad.smoothgrad(task, x, target=3, samples=1, noise=0).values, gradient, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "wrt"),
+    [(resnet, PHOTOS, None), (bert, TEXTS, "token_embedding")],
+    ids=["images", "text"],
+)
+def test_regularized_has_the_loss_of_the_task(make, x, wrt, tmp_path):
+    task, y = make(), LABELS[: len(x)]
+    loss = task.evaluate(x, y, verbose=0, return_dict=True)["loss"]
+    gradient = kgrad.gradient(task, x, target=0, wrt=wrt)
+    penalty = np.square(gradient).sum() / len(x)
+    model = kgrad.Regularized(task, kgrad.GradientPenalty(1.0, target_norm=0, target=0, wrt=wrt))
+    model.compile(keras.optimizers.SGD(0.0), task.loss)
+    logs = model.evaluate(x, y, verbose=0, return_dict=True)
+    close([logs["gradient_penalty"], logs["loss"]], [penalty, loss + penalty], atol=0, rtol=1e-3)
+    close(model.predict(x, verbose=0), task.predict(x, verbose=0))
+    seen, given = (kgrad.InputGradient(rows, target=0, wrt=wrt) for rows in (None, x))
+    model.fit(x, y, validation_data=(x, y), shuffle=False, callbacks=[seen, given], verbose=0)
+    close(
+        [seen.gradients, given.gradients],
+        [kgrad.gradient(task, x, target=0, wrt=wrt)] * 2,
+        atol=1e-7,
+    )
+
+
+def test_training_on_raw_pixels_updates_as_the_task_does():
+    task = resnet()
+    task.backbone.trainable = False
+    before, monitor = task.get_weights(), kgrad.GradientMonitor(PHOTOS, LABELS)
+    model = kgrad.Regularized(task, kgrad.JacobianNorm(0.0), preprocess=True)
+    ours = sgd_step(model, PHOTOS * 1.0, LABELS, loss=task.loss)[0]
+    task.set_weights(before)
+    task.compile(keras.optimizers.SGD(0.0), task.loss)
+    norm = task.fit(PHOTOS, LABELS, callbacks=[monitor], verbose=0).history["gradient_norm"][0]
+    close(norm, np.linalg.norm(np.concatenate([each.ravel() for each in ours])))
+    task.compile(keras.optimizers.SGD(0.1), task.loss)
+    task.fit(PHOTOS, LABELS, verbose=0)
+    close(ours, [(old - new) / 0.1 for old, new in zip(before, task.get_weights())][-2:])
