@@ -20,6 +20,7 @@ nav:
   - regularizers.md
   - layers.md
   - attributions.md
+  - pretrained.md
   - saving.md
   - porting.md
   - troubleshooting.md

@@ -12,7 +12,7 @@ PAGES = {
     "CONTRIBUTING.md": "contributing.md",
     "CHANGELOG.md": "changelog.md",
 }
-SCRIPTS = [*sorted(ROOT.glob("examples/*.py")), ROOT / "kgrad/layers/linear.py"]
+SCRIPTS = [*sorted(ROOT.glob("examples/**/*.py")), ROOT / "kgrad/layers/linear.py"]
 #: Where each of the repository's files is on the site.
 PLACES = PAGES | {"LICENSE": "licence.md", "examples": "examples/quickstart.py.md"}
 PLACES |= {(name := path.relative_to(ROOT).as_posix()): f"{name}.md" for path in SCRIPTS}

@@ -8,7 +8,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, docs, test tensorflow, test jax, test torch, floors, package]
+        script: [lint, docs, test tensorflow, test jax, test torch, hub, floors, package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor
-from kgrad._core.tensors import at_least_float32, is_float
+from kgrad._core.tensors import at_least_float32, is_float, kind_of
 from kgrad._core.types import Structure
 
 
@@ -121,17 +121,17 @@ def to_tensors(arrays: Structure) -> Structure:
 
 def layout_of(structure: Structure) -> Hashable:
     """The keys, the kinds of dtype and the shapes of a row."""
-
-    def describe_leaf(leaf: Tensor) -> Hashable:
-        sizes = tuple(size if isinstance(size, int) else None for size in leaf.shape[1:])
-        return sizes, "f" if is_float(leaf) else "i" if "int" in str(leaf.dtype) else getattr(
-            leaf.dtype, "kind", "b"
-        )
-
+    if not tree.is_nested(structure):
+        return _row_layout(structure)
     pairs = tree.flatten_with_path(structure)
-    kind = type(structure).__name__ if tree.is_nested(structure) else None
-    return kind, tuple(
-        (path, leaf if leaf is None else describe_leaf(leaf)) for path, leaf in pairs
+    return type(structure).__name__, tuple((path, _row_layout(leaf)) for path, leaf in pairs)
+
+
+def _row_layout(leaf: Tensor) -> Hashable:
+    if leaf is None:
+        return None
+    return tuple(size if isinstance(size, int) else None for size in leaf.shape[1:]), kind_of(
+        leaf.dtype
     )
 
 

@@ -1,7 +1,8 @@
 """Small questions about tensors, and their rows as matrices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -17,12 +18,20 @@ def dtype_of(tensor: Tensor) -> str:
 
 def is_float(value: Structure) -> bool:
     """Whether `value` is a tensor, array or variable of floats."""
-    return hasattr(value, "dtype") and "float" in str(value.dtype)
+    return hasattr(value, "dtype") and kind_of(value.dtype) == "float"
+
+
+@functools.cache
+def kind_of(dtype: Hashable) -> str:
+    """The same for every framework and width."""
+    return next(
+        (kind for kind in ("float", "int", "bool", "complex") if kind in str(dtype)), "text"
+    )
 
 
 def is_inexact(value: Structure) -> bool:
     """Whether it is of floats or of complex numbers, and so can carry a gradient."""
-    return is_float(value) or "complex" in str(getattr(value, "dtype", ""))
+    return hasattr(value, "dtype") and kind_of(value.dtype) in ("float", "complex")
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
