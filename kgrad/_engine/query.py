@@ -186,7 +186,8 @@ class Query:
         choice = self.batching.jit_compile
         jit = self._cache.get(("jit", choice), lambda: use_xla(self.model, choice))
         program, compiled = self._cache.get(
-            (self._key, key, jit), lambda: (native.program(jit), collections.defaultdict(Sizes))
+            (self._key, self._layout, key, jit),
+            lambda: (native.program(jit), collections.defaultdict(Sizes)),
         )
         size, known_rows = self._batch_size(rows), self.source.rows
 
@@ -264,7 +265,7 @@ class Query:
             self.function.run(batch.x)
             return [variable.value for variable in variables]
 
-        program = self._cache.get("advance", lambda: native.program(use_xla(self.model, "auto")))
+        program = self.remember("advance", lambda: native.program(use_xla(self.model, "auto")))
         moving = dataclasses.replace(
             step, program=program, kernel=kernel, batch=Batch(step.batch.x), rows=step.padded_rows
         )

@@ -140,7 +140,7 @@ def _fit(name: str, value: Structure, like: Tensor, what: str) -> Tensor:
         value if ops.is_tensor(value) else np.asarray(value, dtype), dtype
     )
     wanted, got = tuple(like.shape), tuple(tensor.shape)
-    if not got or (len(got) == 1 < len(wanted) and got == wanted[-1:]):
+    if not got or (len(wanted) > 2 and got == wanted[-1:]):
         return ops.broadcast_to(tensor, ops.shape(like)) if wanted else tensor
     if not shapes_agree(got, wanted):
         raise ValueError(

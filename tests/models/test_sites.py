@@ -51,7 +51,8 @@ def test_one_call_of_a_shared_layer():
 def test_a_layer_that_has_such_a_name_wins():
     twice, x = layers.Rescaling(2.0, name="tower"), keras.Input((3,))
     model = keras.Model(x, 5 * layers.Identity(name="tower:0")(twice(twice(x))))
-    close(kgrad.gradient(model, X, wrt="tower:0"), 5)
+    # Eagerly, since a TensorFlow graph allows no such name.
+    close(kgrad.GradientPenalty(1.0, target_norm=0, wrt="tower:0")(model, X), 3 * 5**2)
 
 
 def test_an_input_keeps_its_way_through_a_layer_that_is_listed_too(tmp_path):
