@@ -3,8 +3,6 @@
 It downloads both networks. Run it as `python -m benchmarks.pretrained`.
 """
 
-import itertools
-
 import huggingface_hub
 import keras
 import keras_hub
@@ -14,9 +12,9 @@ import torch
 from captum import attr
 from keras import ops
 from skimage import data
-from torch.nn import functional
 
 import kgrad
+from benchmarks.torch_networks import torch_distilbert, torch_resnet
 from examples.pretrained import text
 
 RESNET, STEPS = "timm/resnet18.a1_in1k", 32
@@ -24,57 +22,6 @@ RESNET, STEPS = "timm/resnet18.a1_in1k", 32
 
 def weights_of(name):
     return safetensors.torch.load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-
-
-def torch_resnet(w, features):
-    def convolve(x, name, norm, stride=1):
-        kernel = w[f"{name}.weight"]
-        x = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
-        parts = ("running_mean", "running_var", "weight", "bias")
-        return functional.batch_norm(x, *(w[f"{norm}.{part}"] for part in parts))
-
-    def forward(x):
-        x = functional.max_pool2d(convolve(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
-        for stack, block in itertools.product(range(1, 5), range(2)):
-            at, stride = f"layer{stack}.{block}", 2 if stack > 1 and not block else 1
-            y = convolve(
-                convolve(x, f"{at}.conv1", f"{at}.bn1", stride).relu(), f"{at}.conv2", f"{at}.bn2"
-            )
-            x = (
-                y
-                + (x if stride == 1 else convolve(x, f"{at}.downsample.0", f"{at}.downsample.1", 2))
-            ).relu()
-        return functional.linear(features(x).mean((2, 3)), w["fc.weight"], w["fc.bias"])
-
-    return forward
-
-
-def torch_distilbert(w):
-    """From the token embeddings of texts without padding to the logits."""
-
-    def dense(x, name):
-        return functional.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
-
-    def norm(x, name):
-        return functional.layer_norm(x, (768,), w[f"{name}.weight"], w[f"{name}.bias"], 1e-12)
-
-    def forward(x):
-        places = w["distilbert.embeddings.position_embeddings.weight"][: x.shape[1]]
-        x = norm(x + places, "distilbert.embeddings.LayerNorm")
-        for at in (f"distilbert.transformer.layer.{block}" for block in range(6)):
-            heads = (
-                dense(x, f"{at}.attention.{k}_lin").unflatten(2, (12, 64)).transpose(1, 2)
-                for k in "qkv"
-            )
-            mixed = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-            x = norm(x + dense(mixed, f"{at}.attention.out_lin"), f"{at}.sa_layer_norm")
-            x = norm(
-                x + dense(functional.gelu(dense(x, f"{at}.ffn.lin1")), f"{at}.ffn.lin2"),
-                f"{at}.output_layer_norm",
-            )
-        return dense(dense(x[:, 0], "pre_classifier").relu(), "classifier")
-
-    return forward
 
 
 def report(name, ours, theirs):

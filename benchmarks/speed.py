@@ -119,7 +119,7 @@ def main(only, rounds, xplique):
         **{f"one-probe step, K = {k}": functools.partial(one_probe, k) for k in (10, 100, 1000)},
         **{f"Laplacian step, {d} inputs": functools.partial(laplacian, d) for d in (50, 2)},
     }
-    print(timing.HEADER)
+    print(timing.settings(), timing.HEADER, sep="\n\n")
     for title, case in cases.items():
         if only in title:
             # A training step takes milliseconds, so it needs, and can afford, more rounds.

@@ -104,3 +104,16 @@ def race(title, contenders, draw, rounds):
             f"| {ratio} | {seconds[index, 0]:.2f} | {peaks[index, 0]:.0f} |",
             flush=True,
         )
+
+
+def settings():
+    """What a figure depends on besides the machine."""
+    import keras
+
+    if keras.config.backend() != "tensorflow":
+        return f"Back end: {keras.config.backend()}."
+    from tensorflow.python.util import _pywrap_util_port
+
+    return (
+        f"Back end: TensorFlow, with oneDNN {'on' if _pywrap_util_port.IsMklEnabled() else 'off'}."
+    )

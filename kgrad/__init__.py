@@ -21,6 +21,7 @@ from kgrad.layers import (
     GradientScale,
     LearnedStepQuantizer,
     Linear,
+    Overridden,
     StraightThrough,
 )
 from kgrad.regularizers import (
@@ -54,6 +55,7 @@ __all__ = [
     "Linear",
     "LossGradient",
     "Monotonic",
+    "Overridden",
     "Regularized",
     "StraightThrough",
     "callbacks",

@@ -1,6 +1,7 @@
 """The result of an attribution method."""
 
 import functools
+import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kgrad._display import pictures, plots
 from kgrad._display.coloured_text import coloured_text
 from kgrad._display.plots import Axes
 from kgrad._display.tables import printable
+from kgrad._models.layer_tree import all_layers
 
 _SHOWN_PICTURES, _SHOWN_TEXTS = 4, 20
 
@@ -51,7 +53,9 @@ class Attribution:
             if is_map
             else query.remember(("leaves", query.function.wrt), lambda: _leaves_of(query))
         )
-        self._channel_axis = query.survey.output.channel_axis
+        self._channel_axis = max(
+            query.survey.point_specs, key=lambda spec: len(spec.shape)
+        ).channel_axis
         # A stream is not kept, so its pictures have no image beside them.
         inputs = [] if query.source.is_stream else tree.flatten(query.source.first)
         self._inputs = inputs if source is None else inputs[source : source + 1]
@@ -116,9 +120,11 @@ class Attribution:
     def __repr__(self) -> str:
         return f"<Attribution by {self._method}: {describe(self.values)}>"
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         rows = len(next(leaf for leaf in tree.flatten(self.values) if leaf is not None))
         if self._is_picture():
+            if importlib.util.find_spec("matplotlib") is None:
+                return None  # The notebook then shows the `repr`.
             shown = [
                 pictures.as_html(functools.partial(self.plot, row))
                 for row in range(min(rows, _SHOWN_PICTURES))
@@ -132,7 +138,7 @@ class Attribution:
         return f"<div>{''.join(shown)}{rest}</div>"
 
     def _score(self, values: np.ndarray | None, leaf: "_Leaf") -> np.ndarray | None:
-        if values is None or (values.ndim < 3 and not leaf.is_embedding):
+        if values is None or (values.ndim < 3 + leaf.is_grey and not leaf.is_embedding):
             return values
         return values.sum(axis=1 if self._channel_axis == 0 and not leaf.is_embedding else -1)
 
@@ -222,6 +228,8 @@ class _Leaf(NamedTuple):
     name: str
     is_inner: bool = False
     is_embedding: bool = False
+    #: Whether two axes are an image's, with none for channels.
+    is_grey: bool = False
 
     def entries(self, count: int, alone: bool) -> list[str]:
         if self.is_embedding and alone and count > 1:
@@ -233,6 +241,9 @@ def _leaves_of(query: Explanation) -> list[_Leaf]:
     point, function, first = query.survey.point, query.function, query.source.first
     sites = function.sites(first)
     if not sites:
+        is_grey = not tree.is_nested(point) and any(
+            isinstance(each, layers.Conv2D) for each in all_layers(query.model)
+        )
         return [
             _Leaf(name)
             for name in (function.point_names(first) if tree.is_nested(point) else ["x"])

@@ -47,11 +47,8 @@ def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tupl
 
 
 def _is_token(value: Structure) -> bool:
-    return (
-        isinstance(value, numbers.Integral | np.ndarray)
-        and np.asarray(value).dtype.kind in "iu"
-        and bool(np.any(value))
-    )
+    array = np.asarray(value if isinstance(value, numbers.Integral | np.ndarray) else 0)
+    return array.dtype.kind in "iu" and bool(array.any())
 
 
 def _from_data(query: Query, data: Data) -> Argument:

@@ -28,6 +28,7 @@ _PASSIVE = (
 )
 _PROJECTIONS = (layers.Dense, layers.EinsumDense)
 _MAX_EXTRA_TOKENS = 16
+_TRIED_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +80,10 @@ class _Search:
                 f"'{self._query.model.name}' has none. Name a layer that gives a feature map with "
                 "`wrt`, or use `integrated_gradients`."
             )
-        influence = self._influence(candidates)
-        for call in reversed(candidates):
+        influence: dict[str, np.ndarray | None] = {}
+        for end, call in reversed(list(enumerate(candidates, 1))):
+            if call.name not in influence:
+                influence |= self._influence(candidates[max(0, end - _TRIED_AT_ONCE) : end])
             if (moved := influence[call.name]) is None:
                 continue
             if self._is_tokens(call):

@@ -137,7 +137,8 @@ def integrated_gradients(
 
 def _require_unchained(query: Query) -> None:
     """Shares of two places on one way through the model would count the same change twice."""
-    function, chained = query.function, []
+    function = query.function
+    chained: list[tuple[str, str]] = []
 
     def examine(x: Structure) -> None:
         point, run = function.open(x)

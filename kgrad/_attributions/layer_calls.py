@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras import layers
 
 from kgrad._backend import native
+from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._engine.data import count_rows
@@ -18,7 +19,6 @@ from kgrad._models.layer_tree import Place, all_layers, places
 from kgrad._models.plain_layers import without_remat
 from kgrad._models.samples import finite_rows, varied
 from kgrad._models.sites import full_path
-from kgrad._models.taps import call_tap, tapped
 
 
 class LayerCall(NamedTuple):

@@ -12,15 +12,15 @@ from kgrad._attributions.layer_calls import layer_calls, on_sample
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import floats_of
+from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
 from kgrad._engine.survey import dry_run
-from kgrad._models.layer_tree import all_layers
+from kgrad._models.layer_tree import all_layers, forward_model
 from kgrad._models.preprocessing import is_text, tokenizer_of
 from kgrad._models.samples import finite_rows
-from kgrad._models.taps import call_tap, tapped
 
 
 def token_embedding(query: Query) -> str | tuple[str, ...] | None:
@@ -40,7 +40,8 @@ def _token_embedding(query: Query) -> str | tuple[str, ...] | None:
     ]
     if not calls or _has_derivative(query):
         return None
-    declared = getattr(getattr(query.model, "backbone", query.model), "token_embedding", None)
+    model = forward_model(query.model)
+    declared = getattr(getattr(model, "backbone", model), "token_embedding", None)
     if own := [call for call in calls if call.place.layer is declared]:
         return own[0].name
     ids: list[Tensor] = []

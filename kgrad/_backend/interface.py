@@ -17,6 +17,7 @@ Pullback = Callable[[list[Tensor | None]], list[Tensor | None]]
 FlatRule = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
 Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], list[Any]], Any]
 Flat = Callable[[list[Tensor]], list[Tensor]]
+HostFunction = Callable[[list[np.ndarray], list[tuple[int, ...]]], list[np.ndarray]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -85,6 +86,20 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which float32 products keep all their bits, where a GPU would use TF32."""
+
+    @abc.abstractmethod
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        """`fn(arrays, shapes)` as tensors of the shapes and dtypes `like`, with no derivative."""
+
+    def calls_host(self) -> bool:
+        """Whether the graph being traced has a call of Python that the framework would save."""
+        return False
+
+    def excusing_host_reads(self) -> contextlib.AbstractContextManager[Any]:
+        """For code whose derivative is taken care of: `host_reads` leaves it out."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:

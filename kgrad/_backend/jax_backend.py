@@ -19,6 +19,7 @@ from kgrad._backend.interface import (
     Flat,
     FlatFunction,
     FlatRule,
+    HostFunction,
     Program,
     Pullback,
     Tensor,
@@ -166,6 +167,19 @@ class JaxBackend(Backend):
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        def run(*arrays: Tensor) -> list[np.ndarray]:
+            return fn(list(map(np.array, arrays)), [tuple(shape) for shape, _ in like])
+
+        if not any(isinstance(tensor, jax.core.Tracer) for tensor in tensors):
+            return list(map(jnp.asarray, run(*tensors)))
+        specs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape, dtype in like]
+        return jax.pure_callback(
+            run, specs, *jax.lax.stop_gradient(tensors), vmap_method="sequential"
+        )
 
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
         return jax_dataflow.hidden_sources(fn, tensors, by_stops=False)

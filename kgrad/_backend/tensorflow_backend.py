@@ -18,6 +18,7 @@ from kgrad._backend.interface import (
     FlatFunction,
     FlatRule,
     Function,
+    HostFunction,
     Program,
     Pullback,
     Tensor,
@@ -140,6 +141,36 @@ class TensorFlowBackend(Backend):
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         return shared("tf32", _without_tf32)
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        if tf.executing_eagerly():
+            arrays = fn(
+                [tensor.numpy() for tensor in tensors],
+                [tuple(map(int, shape)) for shape, _ in like],
+            )
+            return list(map(tf.constant, arrays))
+        if internals.under_xla():
+            raise ValueError(
+                "`numpy_function` calls Python, which TensorFlow's XLA cannot do. Pass "
+                "`jit_compile=False`."
+            )
+
+        def run(*arrays: np.ndarray) -> list[np.ndarray]:
+            return fn(
+                list(arrays[len(like) :]), [tuple(shape.tolist()) for shape in arrays[: len(like)]]
+            )
+
+        shapes = [tf.cast(tf.stack(list(shape)), "int32") for shape, _ in like]
+        inputs = [*shapes, *map(tf.stop_gradient, tensors)]
+        results = tf.nest.flatten(tf.numpy_function(run, inputs, [dtype for _, dtype in like]))
+        for result, (shape, _) in zip(results, like):
+            result.set_shape([size if isinstance(size, int) else None for size in shape])
+        return results
+
+    def calls_host(self) -> bool:
+        return any("PyFunc" in op.type for op in tf.compat.v1.get_default_graph().get_operations())
 
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
         return tensorflow_dataflow.traced_host_sources(fn, tensors)

@@ -133,8 +133,8 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"), _resize),
     **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), _warp),
     **{f"FakeQuantWithMinMax{k}": _fake_quantized for k in ("Args", "Vars", "VarsPerChannel")},
-    **dict.fromkeys(("PyFunc", "PyFuncStateless", *_UNDECLARED), _missing),
 }
+_REPLACEMENTS |= dict.fromkeys(("PyFunc", "PyFuncStateless", *_UNDECLARED), _missing)
 
 
 def _dispatch(ours: Any, original: Any, op: tf.Operation, *upstreams: Tensor) -> Any:

@@ -18,6 +18,7 @@ from kgrad._backend.interface import (
     FlatFunction,
     FlatRule,
     Function,
+    HostFunction,
     Program,
     Pullback,
     Tensor,
@@ -116,6 +117,21 @@ class TorchBackend(Backend):
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         return shared("tf32", _without_tf32)
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        if any(tensor.is_meta for tensor in tensors):  # Keras is working out shapes.
+            return [keras.ops.zeros(tuple(shape), dtype) for shape, dtype in like]
+        with self.excusing_host_reads():
+            arrays = [self.to_numpy(tensor).copy() for tensor in tensors]
+        results = fn(arrays, [tuple(shape) for shape, _ in like])
+        return [
+            keras.ops.convert_to_tensor(array, dtype) for array, (_, dtype) in zip(results, like)
+        ]
+
+    def excusing_host_reads(self) -> contextlib.AbstractContextManager[Any]:
+        return torch_dataflow.excused()
 
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
         return torch_dataflow.nudged_host_sources(fn, tensors, past_stops)

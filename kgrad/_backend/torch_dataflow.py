@@ -1,6 +1,9 @@
 """Find where values leave torch for Python. There is no graph of that, so they are nudged."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,14 +17,31 @@ _READS = {
 }
 
 
+class _Excuses(threading.local):
+    depth = 0
+
+
+_excuses = _Excuses()
+
+
+@contextlib.contextmanager
+def excused() -> Iterator[None]:
+    _excuses.depth += 1
+    try:
+        yield
+    finally:
+        _excuses.depth -= 1
+
+
 class HostReads(TorchFunctionMode):
     def __enter__(self) -> list[Any]:
         self._reads: list[Any] = []
+        self._depth = _excuses.depth
         super().__enter__()
         return self._reads
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READS and args[0].is_floating_point():
+        if function in _READS and args[0].is_floating_point() and _excuses.depth == self._depth:
             self._reads.append(function)
         return function(*args, **(kwargs or {}))
 

@@ -207,6 +207,8 @@ class Comparison:
         rtol = max(2e-3, 32 * epsilon) if self._rtol is None else self._rtol
         floor = float(np.linalg.norm(self._floor(position) * band))
         rounding = 64 * epsilon * np.linalg.norm(part)
+        if not band.all():  # If the backward pass cancels large terms, any entry may carry that.
+            rounding += 8 * max(0, (noise - 64 * epsilon * np.abs(claimed)).max())
         atol = rounding + floor if self._atol is None else self._atol
         findings, wide = [], False
         for index, direction in enumerate(directions):

@@ -17,6 +17,8 @@ class Tap(NamedTuple):
     attribute: str
     #: Takes the first argument and the result; returns the result to go on with.
     hook: Callable[[Structure, Structure], Structure]
+    #: If so, it takes a function and its positional arguments instead, and makes the call itself.
+    around: bool = False
 
 
 @dataclasses.dataclass
@@ -33,6 +35,7 @@ class Trace:
     #: Whether a rule is from outside kgrad, so that nothing is known of it.
     has_foreign_rules: bool = False
     has_derivatives: bool = False
+    calls_host: bool = False
     nonlinear_rules: list[str] = dataclasses.field(default_factory=list)
 
     def require_linear(self, purpose: str, remedy: str) -> None:

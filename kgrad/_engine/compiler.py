@@ -4,9 +4,9 @@ import keras
 from keras import activations, layers
 
 from kgrad._backend import NAME
+from kgrad._core.taps import untapped
 from kgrad._graph.chains import ELEMENTWISE, ELEMENTWISE_LAYERS, is_untouched, unnest
 from kgrad._models.layer_tree import all_layers, is_plain_dense
-from kgrad._models.taps import untapped
 
 
 def use_xla(model: keras.Layer, jit_compile: str | bool) -> bool:

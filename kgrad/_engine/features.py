@@ -68,7 +68,8 @@ def warn_of_id_columns(
     leaves = tree.flatten(query.source.first)
     leaves = leaves if position is None else [leaves[position]]
     triples = zip(leaves, feature_names(query), tree.flatten(query.survey.point))
-    found, start = [], 0
+    found: list[str] = []
+    start = 0
     for (leaf, names, _), flags in zip((each for each in triples if each[2] is not None), moved):
         names, start = list(given[start : start + flags.size]) or names, start + flags.size
         if leaf.ndim == 2 and flags.shape == leaf.shape[1:] and (looks_up or any_model):

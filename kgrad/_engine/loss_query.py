@@ -9,7 +9,7 @@ from kgrad._core.types import Data, LossLike, Structure
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
-from kgrad._models.layer_tree import unwrap
+from kgrad._models.layer_tree import forward_model, unwrap
 from kgrad._models.loss import DataLoss
 from kgrad._models.preprocessing import targets_for
 from kgrad._models.selection import Selection
@@ -27,7 +27,7 @@ class LossQuery(Query):
         batching: Batching,
     ) -> None:
         super().__init__(model, x, selection, batching, targets=(y, sample_weight))
-        owner = model if getattr(model, "loss", None) is not None else unwrap(model)
+        owner = model if getattr(model, "loss", None) is not None else forward_model(unwrap(model))
         if loss is None and getattr(owner, "loss", None) is None:
             raise ValueError(
                 f"Model '{model.name}' has no loss. Compile it with one, or pass `loss`."

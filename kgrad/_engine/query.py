@@ -187,7 +187,7 @@ class Query:
         jit = self._cache.get(("jit", choice), lambda: use_xla(self.model, choice))
         program, compiled = self._cache.get(
             (self._key, self._layout, key, jit),
-            lambda: (native.program(jit), collections.defaultdict(Sizes)),
+            lambda: (native.program(jit), collections.defaultdict[Hashable, Sizes](Sizes)),
         )
         size, known_rows = self._batch_size(rows), self.source.rows
 

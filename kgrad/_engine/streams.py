@@ -65,7 +65,9 @@ def unpacked(model: keras.Layer, stream: Data, element: Structure) -> tuple[Data
         packs = isinstance(stream, keras.utils.PyDataset) or declared_inputs(model) is not None
         if hasattr(stream, "collate_fn") or (packs and not is_inputs):  # torch's `DataLoader`
             element = tuple(element)
-    return (*element, None, None)[:3] if isinstance(element, tuple) else (element, None, None)
+    return keras.utils.unpack_x_y_sample_weight(
+        element if isinstance(element, tuple) else (element,)
+    )
 
 
 def row_by_row_if_ragged(model: keras.Layer, x: Data) -> Iterator[Structure] | None:

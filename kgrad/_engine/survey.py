@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import keras
 from keras import ops, tree
@@ -12,6 +14,7 @@ from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated
 from kgrad._core.structures import floats_of, layout_of, to_tensors
+from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
 from kgrad._engine.data import count_rows, resize_rows
@@ -23,7 +26,6 @@ from kgrad._models.inputs import check_shapes, declarations
 from kgrad._models.integers import cast_leaves, data_dtypes
 from kgrad._models.layer_tree import all_layers, channel_axis, places
 from kgrad._models.samples import PROBE_ROWS, finite_rows
-from kgrad._models.taps import call_tap, tapped
 
 # Data with more numbers than this is not tried whole after a few of its rows have failed.
 _MAX_WHOLE = 2**27
@@ -100,7 +102,7 @@ def _intake(model: keras.Layer, x: Structure, batch_size: int | None, key: Hasha
         if getattr(layer, "stateful", False) and getattr(layer, "states", None)
     ]
     bound = tree.flatten(states)[0].shape[0] if states else None
-    rows = bound or next(iter(declared), None) or min(batch_size or math.inf, count_rows(x))
+    rows = bound or next(iter(declared), None) or min(batch_size or sys.maxsize, count_rows(x))
 
     def attempt(sample: Structure, fixed_rows: int | None) -> Intake:
         dtypes = data_dtypes(model, sample)
@@ -133,11 +135,15 @@ def _intake(model: keras.Layer, x: Structure, batch_size: int | None, key: Hasha
 
 def take_survey(function: ModelFunction, x: Structure, intake: Intake) -> Survey:
     """Raises if a keyword does not fit the model, or nothing has a derivative."""
-    rows, activations, found = intake.fixed_rows or 2, [], {}
-    layout = channel_axis(function.model)
+    rows, layout = intake.fixed_rows or 2, channel_axis(function.model)
+    activations: list[int] = []
+    found: dict[str, Any] = {}
 
     def spec(tensor: Tensor) -> RowSpec:
-        return RowSpec(tuple(tensor.shape[1:]), dtype_of(tensor), layout)
+        shape = tuple(tensor.shape[1:])
+        # Colour channels are few, which tells more than the layers do: a model may transpose.
+        few = [axis for axis in (0, -1) if len(shape) > 2 and shape[axis] <= 4]
+        return RowSpec(shape, dtype_of(tensor), few[0] if len(few) == 1 else layout)
 
     def measure(_: Structure, result: Structure) -> Structure:
         # Layers that are not innermost count too, to stand for what they hold inside.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import keras
 from keras import ops, tree
 
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
+from kgrad._core.passes import tracing
 from kgrad._core.structures import layout_of, replace_leaves, widened
 from kgrad._core.types import Structure
 from kgrad._engine.survey import intake_of, take_survey
@@ -42,7 +43,9 @@ def endpoints_of(
     example = examples_of(signature, 32)
     intake = intake_of(function.model, example)
     function = function.knowing(intake.behaviour, model)
-    survey = take_survey(function, example, intake)
+    with tracing() as trace:
+        survey = take_survey(function, example, intake)
+    _require_no_python(function.model, trace.calls_host)
     function.target.check_range((None, *survey.output.shape))
     point = survey.point
     if any(OPERATORS[name].direction for name in names) and layout_of(
@@ -51,7 +54,13 @@ def endpoints_of(
         point = tree.map_structure(
             _common_sizes, point, take_survey(function, longer, intake).point
         )
-    serve = Endpoint("serve", lambda x: function.model(x, training=False), [signature])
+
+    def forward(x: Structure) -> Structure:
+        outputs = function.model(x, training=False)
+        _require_no_python(function.model, native.calls_host())
+        return outputs
+
+    serve = Endpoint("serve", forward, [signature])
     return [serve, *(_derivative(name, function, point, signature, chosen) for name in names)]
 
 
@@ -103,7 +112,9 @@ def _derivative(
                     (tree.flatten(subject.x)[at] for at in positions),
                 ),
             )
-        return _servable(derive(subject, [name], Options(direction, columns))[name])
+        result = derive(subject, [name], Options(direction, columns))[name]
+        _require_no_python(function.model, native.calls_host())
+        return _servable(result)
 
     if OPERATORS[name].direction is None:
         return Endpoint(name, lambda x: compute(x, None), [signature])
@@ -126,3 +137,11 @@ def _servable(result: Structure) -> Structure:
     if all(len(path) <= 1 and leaf is not None for path, leaf in pairs):
         return result
     return {"__".join(map(str, path)): leaf for path, leaf in pairs if leaf is not None}
+
+
+def _require_no_python(model: keras.Layer, calls_host: bool) -> None:
+    if calls_host:
+        raise ValueError(
+            f"Model '{model.name}' calls NumPy or Python, which an export cannot hold: it would "
+            "fail in any other process. Write that step in `keras.ops`, or save a `.keras` file."
+        )

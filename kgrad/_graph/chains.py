@@ -8,6 +8,7 @@ import keras
 from keras import activations, layers, ops
 
 from kgrad._core.masks import get_mask
+from kgrad._core.taps import overrides
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
 from kgrad._models.inputs import declared_inputs
@@ -35,6 +36,7 @@ def is_untouched(layer: keras.Layer) -> bool:
         layer.built
         and layer.dtype_policy.name == "float32"
         and layer.activity_regularizer is None
+        and not any(tap.owner is layer for tap in overrides())
         and not getattr(layer, "lora_enabled", False)
         and not {"call", "affine", "convolution_op"} & vars(layer).keys()
     )

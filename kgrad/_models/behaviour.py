@@ -205,7 +205,7 @@ class _Trial:
         gradients = []
         if trace.has_foreign_rules and floats_of(x) and floats_of(outputs):
             # A rule may mix the rows where the forward pass does not.
-            with isolated(), tracing(checking=True):
+            with contextlib.suppress(NotImplementedError), isolated(), tracing(checking=True):
                 linearized = Linearization(lambda v: (call_model(self._model, v, False), None), x)
                 gradients = widened(linearized.pull([ops.sin(y) for y in linearized.outputs]))
         return [

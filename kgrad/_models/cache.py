@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -97,5 +97,5 @@ def once_per_structure(model: keras.Layer, key: Hashable, make: Callable[[], Ent
 
 @dataclasses.dataclass
 class _Trials:
-    structure: list[Hashable]
+    structure: Sequence[Hashable]
     entries: dict[Hashable, Any]

@@ -8,7 +8,7 @@ from keras import losses, tree
 
 from kgrad._core.types import LossLike, Structure
 from kgrad._models.cache import once_per_structure
-from kgrad._models.layer_tree import unwrap
+from kgrad._models.layer_tree import forward_model, unwrap
 from kgrad._models.outputs import per_output
 from kgrad._models.preprocessing import task_of
 
@@ -24,7 +24,7 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
 
     `model` is as the user gave it: the loss may be that of a `Regularized` around it.
     """
-    inner = task_of(unwrap(model))
+    inner = forward_model(task_of(unwrap(model)))
     if any(
         kind.__module__.startswith("keras_hub.") and kind.__name__.endswith("Classifier")
         for kind in type(inner).__mro__

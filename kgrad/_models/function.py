@@ -12,6 +12,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor
 from kgrad._core.passes import running
 from kgrad._core.structures import describe, floats_of, replace_leaves
+from kgrad._core.taps import tapped
 from kgrad._core.tensors import as_matrix, is_float, static_size
 from kgrad._core.types import Structure
 from kgrad._models import inputs, layer_tree
@@ -20,12 +21,12 @@ from kgrad._models.calling import call_model
 from kgrad._models.classifiers import logit_outputs, warn_of_sum
 from kgrad._models.heads import Head, HeadFinder
 from kgrad._models.integers import as_tensors
+from kgrad._models.layer_tree import forward_model
 from kgrad._models.outputs import output_names
 from kgrad._models.plain_layers import unfused, without_remat
 from kgrad._models.preprocessing import for_inputs, setting_for, task_of
 from kgrad._models.selection import Selection
 from kgrad._models.sites import Site, capture, find_site, in_place_of, intercepted
-from kgrad._models.taps import tapped
 from kgrad._models.targets import Target
 
 
@@ -201,7 +202,7 @@ class ModelFunction:
             if not isinstance(outputs, dict) or len(outputs) != len(names):
                 return output % len(names)
             # Positions count as the user wrote them; dict leaves are stored sorted by key.
-            task = task_of(self.model)
+            task = forward_model(task_of(self.model))
             return names.index(
                 list(task.output if isinstance(task, keras.Function) else outputs)[output]
             )

@@ -9,9 +9,9 @@ from keras import activations
 
 from kgrad._backend import Tensor
 from kgrad._core.passes import Tap
+from kgrad._core.taps import call_tap, untapped
 from kgrad._core.types import Structure
 from kgrad._models.layer_tree import places
-from kgrad._models.taps import call_tap, untapped
 
 _PLAIN_ACTIVATIONS = (activations.linear, activations.relu, activations.tanh)
 

@@ -9,11 +9,12 @@ from kgrad._backend import native
 from kgrad._core.structures import describe, leaf_names
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Structure
-from kgrad._models.layer_tree import places, uses_dtype
+from kgrad._models.layer_tree import forward_model, places, uses_dtype
 
 
 def declared_inputs(model: Any) -> Structure:
     """The `keras.Input`s of a Functional or Sequential model in their structure, else `None`."""
+    model = forward_model(model)
     if isinstance(model, keras.Sequential):
         inputs = getattr(model, "inputs", None) if model.built else None
         return inputs[0] if inputs and len(inputs) == 1 else None

@@ -23,6 +23,13 @@ def unwrap(model: Any) -> Any:
     return model
 
 
+def forward_model(model: Any) -> Any:
+    """See through `Overridden`, for what depends on the forward pass alone."""
+    while hasattr(model, "_kgrad_forward"):
+        model = model._kgrad_forward()
+    return model
+
+
 def require_layer(model: Any) -> keras.Layer:
     inner = unwrap(model)
     if not isinstance(inner, keras.Layer):

@@ -162,7 +162,7 @@ def targets_for(
 
 def view_of(model: keras.Layer, size: Sequence[int]) -> list[tuple[float, float]]:
     """For each axis of a raw image, the start and length of what the network sees of it."""
-    converter = getattr(preprocessor_of(model), "image_converter", None)
+    converter: Any = getattr(preprocessor_of(model), "image_converter", None)
     whole = [(0.0, float(length)) for length in size]
     if (
         not isinstance(model, Preprocessed)

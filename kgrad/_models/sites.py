@@ -14,10 +14,10 @@ from kgrad._backend import Tensor, native
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.state import isolated
 from kgrad._core.structures import widened
+from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._models.layer_tree import Place, places
-from kgrad._models.taps import call_tap, tapped
 
 
 class Site(NamedTuple):

@@ -20,7 +20,7 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend.keras_internals import BOOKKEEPING, REMAT_MODE, UNFUSED
-from kgrad._models.taps import untapped
+from kgrad._core.taps import untapped
 
 CACHE_ATTRIBUTE, TRIALS_ATTRIBUTE = "_kgrad_cache", "_kgrad_trials"
 _IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, CACHE_ATTRIBUTE, TRIALS_ATTRIBUTE, "_modules"}
@@ -144,7 +144,7 @@ class Snapshot:
             return module, name, id(value)
         if not inspect.isfunction(value):  # A compiled function says what it wraps.
             wraps = _is_library(type(value).__module__) and hasattr(value, "__wrapped__")
-            return (type(value), self._walk(value.__wrapped__)) if wraps else None
+            return (type(value).__name__, self._walk(value.__wrapped__)) if wraps else None
         return value.__code__, self._all(_Live(functools.partial(_captured, value)))
 
     def _object(self, value: Any) -> Hashable:

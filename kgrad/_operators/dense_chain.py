@@ -9,11 +9,11 @@ from keras import activations, layers, ops
 
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
+from kgrad._core.taps import untapped
 from kgrad._core.tensors import flat_matmul
 from kgrad._core.types import Structure
 from kgrad._graph.chains import ELEMENTWISE, ELEMENTWISE_LAYERS, in_sequence, is_untouched
 from kgrad._models.layer_tree import is_plain_dense
-from kgrad._models.taps import untapped
 from kgrad._operators.leading_affine import dense_affine
 
 

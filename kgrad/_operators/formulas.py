@@ -63,7 +63,7 @@ class FirstOrder:
         tangents = conform("tangent", options.direction, self.subject.x, "the input")
         try:
             changes = self.linearized.push(tangents)
-        except OneWayError:
+        except (OneWayError, NotImplementedError):  # A rule may send its upstream to NumPy.
             changes = push_by_pulls(self.linearized, tangents, self.subject.independent_rows)
         return self.linearized.like_y(changes)
 

@@ -32,7 +32,7 @@ class Call:
     ) -> None:
         self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
         self.layer = args[0] if args and isinstance(args[0], keras.Layer) else None
-        self.owner = (
+        self.owner = getattr(function, "_kgrad_owner", None) or (
             f"layer '{self.layer.name}' ({type(self.layer).__name__})"
             if self.layer is not None
             else f"function `{getattr(function, '__name__', function)}`"

@@ -20,6 +20,7 @@ from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves
+from kgrad._core.taps import overrides, tapped
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.arguments import Call
@@ -125,9 +126,12 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
 
     uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, primals)]
 
+    overriding = overrides()  # A rule that runs sublayers again must see them as this pass did.
+
     def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
         # Weights and seeds read as they did in the forward pass, whenever the rule runs.
-        with isolated(state.values(), randomness):
+        reopened = [tap for tap in overriding if not any(tap is each for each in running.taps)]
+        with isolated(state.values(), randomness), tapped(reopened), native.excusing_host_reads():
             return last_order(call.owner, uncovered, apply(rule, values, upstreams, attached))
 
     attached = native.attach(primals, [leaves[position] for position in floats], flat_rule)
@@ -140,7 +144,7 @@ def _forward(
 ) -> tuple[Any, Callable[..., Any], list[Weight], dict[int, tuple[keras.Variable, Tensor]]]:
     """Run the forward pass; return its outputs and rule, the weights, and the state it began in."""
     variables = call.layer.variables if call.layer is not None else []
-    with Scope() as scope:
+    with Scope() as scope, native.excusing_host_reads():
         outputs, rule = call.run()
     if call.layer is not None and len(call.layer.variables) > len(variables):
         return _forward(call)  # That pass built sublayers, whose weights had no value yet.

@@ -1,7 +1,7 @@
 """A callback's view of the batches that `fit` draws. Keras has no public route to them."""
 
 import copy
-import math
+import sys
 from typing import Any
 
 import keras
@@ -69,7 +69,7 @@ class SamplingCallback(keras.callbacks.Callback):
         if not self._watching:
             return
         arrays = as_arrays(None, self._wanted(keras.utils.unpack_x_y_sample_weight(data)))
-        room = (self.max_samples or math.inf) - self._kept_rows
+        room = (self.max_samples or sys.maxsize) - self._kept_rows
         rows = next(len(leaf) for leaf in tree.flatten(arrays) if leaf is not None)
         # Where the inputs differ in their number of rows, no row can be taken from the others.
         arrays = copy.deepcopy(

@@ -7,6 +7,7 @@ from kgrad.layers.gradient_reversal import GradientReversal
 from kgrad.layers.gradient_scale import GradientScale
 from kgrad.layers.learned_step_quantizer import LearnedStepQuantizer
 from kgrad.layers.linear import Linear
+from kgrad.layers.overridden import Overridden
 from kgrad.layers.straight_through import StraightThrough
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "GradientScale",
     "LearnedStepQuantizer",
     "Linear",
+    "Overridden",
     "StraightThrough",
 ]

@@ -141,5 +141,7 @@ def _finish_first(leaf: Tensor) -> Structure:
 
 def _plain(columns: Columns, kind: Callable[[Iterable[int]], Sequence[int]] = tuple) -> Columns:
     if isinstance(columns, Mapping):
-        return {name: kind(map(int, each)) for name, each in columns.items()}
+        return {
+            name: None if each is None else kind(map(int, each)) for name, each in columns.items()
+        }
     return None if columns is None else kind(map(int, columns))

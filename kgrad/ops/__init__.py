@@ -1,6 +1,7 @@
 """Derivatives of functions of tensors. They nest, compile, and train when used in a loss."""
 
 from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
+from kgrad.ops._host import numpy_function
 from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "laplacian",
+    "numpy_function",
     "value_and_gradient",
     "vjp",
 ]

@@ -10,6 +10,7 @@ import keras
 
 from kgrad._core.types import Data
 from kgrad._models.preprocessing import tokenized, tokenizer_of, tokenizes
+from kgrad._models.wrapper import Wrapper
 
 
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +39,7 @@ def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     return read_first
 
 
-class ReadsRawData(keras.Model):
+class ReadsRawData(Wrapper):
     """Tokenises text for the keras-hub task in `self.model`, as the task's own methods do."""
 
     _is_reading = False

@@ -9,7 +9,7 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import own_metrics, serialize_shared
+from kgrad._backend.keras_internals import serialize_shared
 from kgrad._core.passes import running
 from kgrad._core.state import isolated, on_the_side
 from kgrad._core.types import Config, Structure
@@ -61,34 +61,13 @@ class Regularized(ReadsRawData):
         listed = isinstance(regularizers, list | tuple)
         penalties: list[Any] = list(regularizers) if listed else [regularizers]
         _check(model, penalties)
-        # The same policy, so that `compile` scales the loss as it would for the bare model.
-        super().__init__(**{"dtype": model.dtype_policy, "autocast": False, **kwargs})
-        self.model = model
+        super().__init__(model, **kwargs)
         self.preprocess = _agreed(
             [require_preprocess(preprocess), *(each.preprocess for each in penalties)]
         )
         self.regularizers = penalties
         self.penalty_trackers = [keras.metrics.Mean(name=name) for name in _log_names(penalties)]
-        self.supports_masking = True
         self.built = model.built
-
-    @property
-    def output_names(self) -> list[str]:
-        return self.model.output_names
-
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        # Keras skips the metrics of a nested model, though this one may update its own in `call`.
-        return super().metrics + own_metrics(self.model)
-
-    def build(self, input_shape: Structure) -> None:
-        """Nothing to do: the inner model builds when it is first called."""
-
-    def get_build_config(self) -> Config | None:
-        return {"built": True} if self.built else None
-
-    def build_from_config(self, config: Config) -> None:
-        self.built = True  # Otherwise loading would skip the optimizer's state.
 
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
@@ -105,9 +84,6 @@ class Regularized(ReadsRawData):
             return call_model(model, inputs, training)
         kept.update(self._passes(inputs, training, keep_effects=True))
         return kept[0][0].run.outputs
-
-    def compute_mask(self, inputs: Structure, previous_mask: Tensor) -> None:
-        return None  # The outputs keep the masks that the inner model gave them.
 
     @native.untraced
     def compute_loss(

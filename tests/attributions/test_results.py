@@ -79,3 +79,15 @@ def test_a_model_with_its_own_vectorization():
     result = kgrad.integrated_gradients(model, np.array(["a fine play"], object))
     assert result.tokens == [["a", "fine", "[UNK]", ""]]
     close(result.scores.sum(), model.predict(np.array(["a fine play"], object), verbose=0).item())
+
+
+def test_a_grey_image_without_a_channel_axis_has_a_score_for_each_pixel():
+    model = keras.Sequential(
+        [
+            keras.Input((5, 6, 1)),
+            layers.Conv2D(1, 1, kernel_initializer="ones"),
+            layers.GlobalAveragePooling2D(),
+        ]
+    )
+    x = normal(2, 5, 6)
+    close(kgrad.integrated_gradients(model, x).scores, x / 30)

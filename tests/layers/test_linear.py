@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers, ops
@@ -15,7 +16,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import LINE_X, LINE_Y, normal
 from tests.helpers.models import mlp
-from tests.helpers.runtime import MODES
+from tests.helpers.runtime import BACKEND, MODES
 
 
 @pytest.mark.parametrize(
@@ -125,3 +126,16 @@ def test_lora_can_be_enabled_later_and_quantising_changes_nothing():
     with pytest.raises(ValueError, match="enabled already"):
         model.layers[0].enable_lora(2)
     assert_state(model, before)
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="Keras has no sparse tensors on torch")
+def test_sparse_inputs_train_as_with_dense():
+    x, y, updates = scipy.sparse.csr_matrix(np.maximum(normal(6, 3), 0)), normal(6, 2), []
+    for dense in (layers.Dense, kgrad.Linear):
+        model = keras.Sequential(
+            [keras.Input((3,), sparse=True), dense(2, kernel_initializer="ones")]
+        )
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        model.fit(x, y, shuffle=False, verbose=0)
+        updates.append(model.get_weights())
+    close(*updates)

@@ -13,6 +13,11 @@ SERVED = BACKEND != "torch"
 # What each must print, and the files that it must write.
 EXAMPLES = {
     "attributions": (r"test accuracy: \d", ["attributions.png"]),
+    "bessel_fit": (r"k from fit: (2\.\d+); from SciPy's curve_fit: \1", []),
+    "dead_relu": (
+        r"plain: slope -1.00.*\nsurrogate(: slope 2.00, intercept 1.00\n)least squares\1",
+        [],
+    ),
     "burgers": (r"relative L2 error: \d\.\d\de-0[1-9]", ["burgers.png"]),
     "domain_adversarial": (r"\nreversal: \d.* on faded ones", []),
     "equilibrium": (r"worst residual in the last batch: \d\.\de-0[4-9]", []),

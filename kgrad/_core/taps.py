@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,11 +45,27 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def shadow(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        for tap in reversed(running.taps):
-            if tap.owner is owner and tap.attribute == attribute:
-                result = tap.hook(args[0] if args else None, result)
-        return result
+        taps = [tap for tap in running.taps if tap.owner is owner and tap.attribute == attribute]
+        if not args and kwargs and any(tap.around for tap in taps):  # As in `layer(inputs=x)`.
+            args = (kwargs.pop(next(iter(inspect.signature(original).parameters))),)
+        return _through(taps, functools.partial(original, **kwargs), *args)
 
     vars(shadow)["_kgrad_original"] = original
     return shadow
+
+
+def _through(taps: list[Tap], function: Callable[..., Any], *args: Any) -> Any:
+    """The tap that was opened last is nearest to the function."""
+    if not taps:
+        return function(*args)
+    inner = functools.partial(_through, taps[1:], function)
+    return (
+        taps[0].hook(inner, args)
+        if taps[0].around
+        else taps[0].hook(args[0] if args else None, inner(*args))
+    )
+
+
+def overrides() -> list[Tap]:
+    """The open taps that change a backward pass."""
+    return [tap for tap in running.taps if tap.around]

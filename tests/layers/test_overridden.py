@@ -1,0 +1,215 @@
+"""Other backward passes for a model that is not edited."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kgrad
+from tests.helpers.assertions import close, to_numpy
+from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
+from tests.helpers.data import normal
+from tests.helpers.models import Applied, Subclassed
+from tests.helpers.runtime import BACKEND, MODES
+
+X = normal(5, 3)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def soft(upstream, inputs, outputs):
+    return upstream * ops.sigmoid(inputs)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def flipped(upstream, inputs, outputs):
+    return -upstream
+
+
+def spelt(kind):
+    first, last = (
+        layers.Dense(4, "relu" if kind == "argument" else None, name="first"),
+        layers.Dense(2, name="last"),
+    )
+    relu = {
+        "argument": layers.Identity(),
+        "layer": layers.ReLU(),
+        "op": ops.relu,
+        "function": keras.activations.relu,
+    }
+    x = keras.Input((3,))
+    model = keras.Model(x, last(relu.get(kind, layers.Activation("relu"))(first(x))))
+    model = Subclassed(keras.Sequential([model])) if kind == "subclassed" else model
+    model(X)
+    return model
+
+
+def surrogate_pass(model, upstream):
+    """The input gradient and the weight gradients under `soft`, by hand."""
+    w1, b1, w2, _ = model.get_weights()
+    z = X @ w1 + b1
+    inner = (upstream @ w2.T) / (1 + np.exp(-z))
+    return inner @ w1.T, [X.T @ inner, inner.sum(0), np.maximum(z, 0).T @ upstream, upstream.sum(0)]
+
+
+@pytest.mark.parametrize("kind", ["argument", "layer", "op", "function", "subclassed"])
+def test_an_activation_however_it_is_spelt(kind):
+    model, upstream = spelt(kind), normal(5, 2)
+    overridden, before = (
+        kgrad.Overridden(model, by_activation={"relu": soft}),
+        native_gradient(model, X, upstream),
+    )
+    close(kgrad.gradient(overridden, X, upstream=upstream), surrogate_pass(model, upstream)[0])
+    close(overridden(X), model(X))
+    close(kgrad.gradient(model, X, upstream=upstream), before)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_it_trains_in_fit(mode):
+    model, y = spelt("argument"), normal(5, 2)
+    expected = surrogate_pass(model, (to_numpy(model(X)) - y) / 5)[1]
+    close(
+        sgd_step(kgrad.Overridden(model, by_activation={"relu": soft}), X, y, **MODES[mode])[0],
+        expected,
+    )
+
+
+@pytest.mark.parametrize("key", ["middle", "inner/middle", kgrad.Linear])
+def test_a_layer_gets_another_input_gradient_and_its_weights_keep_theirs(key):
+    front, middle = layers.Dense(3), kgrad.Linear(3, name="middle")
+    model = keras.Sequential([keras.Input((3,)), front, keras.Sequential([middle], name="inner")])
+    upstream = 2 * (to_numpy(model(X)) - X) / 15
+    own = native_weight_gradients(
+        middle, lambda: ops.sum(model(X) * ops.convert_to_tensor(upstream))
+    )
+    close(
+        sgd_step(kgrad.Overridden(model, by_layer={key: flipped}), X, X)[0],
+        [-X.T @ upstream, -upstream.sum(0), *own],
+    )
+
+
+def test_every_query_follows_the_rule():
+    model = spelt("layer")
+    overridden, (w1, b1, w2, _) = (
+        kgrad.Overridden(model, by_activation={"relu": soft}),
+        model.get_weights(),
+    )
+    slope = 1 / (1 + np.exp(-(X @ w1 + b1)))
+    jacobian = np.einsum("ih,nh,hk->nki", w1, slope, w2)
+    close(kgrad.jacobian(overridden, X), jacobian)
+    close(kgrad.jvp(overridden, X, 1.0), jacobian.sum(2))
+    close(kgrad.laplacian(overridden, X), np.einsum("ih,nh,hk->nk", w1**2, slope * (1 - slope), w2))
+    close(kgrad.gradient(overridden, X, wrt="first", target=0), slope * w2[:, 0])
+    close(kgrad.smoothgrad(overridden, X, samples=1, noise=0, target=1).values, jacobian[:, 1])
+    close(kgrad.JacobianNorm(1.0)(overridden, X), np.square(jacobian).sum() / 10)
+    x = keras.Input((3,))
+    dense = spelt("argument")
+    dense.set_weights(model.get_weights())
+    nested = keras.Model(x, kgrad.Derivatives(dense, ["jacobian", "laplacian"])(x)["jacobian"])
+    close(kgrad.Overridden(nested, by_activation={"relu": soft})(X), jacobian)
+
+
+def test_a_rule_reaches_the_backward_solve_of_a_fixed_point():
+    z, x = keras.Input((3,)), keras.Input((3,))
+    step = keras.Model([z, x], layers.Rescaling(0.5, name="half")(z + x))
+    model = keras.Sequential([keras.Input((3,)), kgrad.FixedPoint(step, tolerance=1e-6)])
+    quarter = kgrad.Overridden(model, by_layer={"half": lambda upstream, x, y: upstream / 4})
+    close(kgrad.ops.gradient(quarter, X), 1 / 3)
+
+
+def test_masks_and_other_threads_are_left_alone():
+    seen = []
+
+    def pause(x):
+        if seen and threading.current_thread() is threading.main_thread():
+            thread = threading.Thread(target=lambda: seen.append(native_gradient(model, x_data)))
+            thread.start()
+            thread.join()
+        return x
+
+    spy, x_data = Applied(pause), np.array([[[1.0], [0.0]]], "float32")
+    spy.supports_masking = True
+    model = keras.Sequential(
+        [keras.Input((2, 1)), layers.Masking(), layers.ReLU(), spy, layers.GlobalAveragePooling1D()]
+    )
+    seen.append(np.array([[[1.0], [0.0]]]))
+    close(
+        kgrad.ops.gradient(kgrad.Overridden(model, by_layer={layers.ReLU: flipped}), x_data),
+        -seen[0],
+    )
+    close(seen[1:], seen[:1])
+
+
+@pytest.mark.parametrize("rule", ["guided", "deconvnet"])
+def test_the_named_rules_equal_captums_on_a_residual_network(rule):
+    attr, torch = pytest.importorskip("captum.attr"), pytest.importorskip("torch")
+    images, convolutions = (
+        keras.Input((5, 4, 2)),
+        [layers.Conv2D(2, 3, padding="same", activation=a) for a in ("relu", None)],
+    )
+    hidden = layers.ReLU()(convolutions[1](convolutions[0](images)) + images)
+    model, x = keras.Model(images, layers.GlobalAveragePooling2D()(hidden)), normal(3, 5, 4, 2)
+
+    class Twin(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.ReLU(), torch.nn.ReLU()
+
+        def forward(self, x):
+            def convolve(x, layer):
+                return torch.conv2d(
+                    x, torch.tensor(layer.kernel.numpy()).permute(3, 2, 0, 1), padding=1
+                )
+
+            return self.second(
+                convolve(self.first(convolve(x, convolutions[0])), convolutions[1]) + x
+            ).mean((2, 3))
+
+    method = attr.GuidedBackprop if rule == "guided" else attr.Deconvolution
+    expected = method(Twin()).attribute(torch.tensor(x).permute(0, 3, 1, 2).requires_grad_(), 1)
+    overridden = kgrad.Overridden(model, by_activation={"relu": rule})
+    close(kgrad.gradient(overridden, x, target=1), expected.permute(0, 2, 3, 1).detach().numpy())
+    with pytest.raises(ValueError, match="linear=False"):
+        kgrad.jvp(overridden, x, 1.0)
+
+
+def test_it_saves_and_exports_with_its_rules(tmp_path):
+    inner = spelt("layer")
+    model = kgrad.Overridden(
+        keras.Sequential([keras.Input((3,)), inner, layers.Identity()]),
+        by_layer={layers.Identity: flipped},
+        by_activation={"relu": soft},
+    )
+    expected = -surrogate_pass(inner, np.ones((5, 2)))[0]
+    model.save(tmp_path / "model.keras")
+    close(kgrad.gradient(keras.saving.load_model(tmp_path / "model.keras"), X), expected)
+    if BACKEND != "torch":
+        import tensorflow as tf
+
+        kgrad.export(model, tmp_path / "ours")
+        model.export(tmp_path / "stock", verbose=False)
+        ours, stock, x = (
+            tf.saved_model.load(tmp_path / "ours"),
+            tf.saved_model.load(tmp_path / "stock"),
+            tf.constant(X),
+        )
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = stock.serve(x)
+        close([np.asarray(ours.gradient(x)), np.asarray(tape.gradient(y, x))], [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"by_layer": {"frist": flipped}}, r"'first': 'Dense'.*Received: 'frist'"),
+        ({"by_layer": {layers.LSTM: flipped}}, "'last': 'Dense'"),
+        ({"by_activation": {"tanh": soft}}, r"\['linear', 'relu'\]"),
+        ({"by_activation": {"relu": "lrp"}}, "guided"),
+        ({"by_layer": {"last": flipped}}, r"(?s)layer 'last'.*\(\d+, 4\).*\(\d+, 2\)"),
+    ],
+)
+def test_bad_input(rules, message):
+    with pytest.raises(ValueError, match=message):
+        kgrad.gradient(kgrad.Overridden(spelt("layer"), **rules), X)
