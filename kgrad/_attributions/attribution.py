@@ -245,7 +245,7 @@ def _leaves_of(query: Explanation) -> list[_Leaf]:
             isinstance(each, layers.Conv2D) for each in all_layers(query.model)
         )
         return [
-            _Leaf(name)
+            _Leaf(name, is_grey=is_grey)
             for name in (function.point_names(first) if tree.is_nested(point) else ["x"])
         ]
     parts = [point] if isinstance(function.wrt, str) else [point[site.name] for site in sites]
