@@ -21,6 +21,7 @@ nav:
   - layers.md
   - attributions.md
   - pretrained.md
+  - weights.md
   - saving.md
   - porting.md
   - troubleshooting.md

@@ -12,7 +12,9 @@ from kgrad._export.exporting import export
 from kgrad._queries.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
 from kgrad._queries.of_loss import loss_gradient
 from kgrad._rules.decorator import custom_gradient
-from kgrad.callbacks import GradientMonitor, InputGradient
+from kgrad._weights.curvatures import curvature
+from kgrad._weights.queries import fisher_diagonal, weight_gradient_norms, weight_gradients
+from kgrad.callbacks import GradientMonitor, InputGradient, SelfInfluence
 from kgrad.layers import (
     Derivatives,
     FixedPoint,
@@ -57,11 +59,14 @@ __all__ = [
     "Monotonic",
     "Overridden",
     "Regularized",
+    "SelfInfluence",
     "StraightThrough",
     "callbacks",
     "check_gradients",
+    "curvature",
     "custom_gradient",
     "export",
+    "fisher_diagonal",
     "grad_cam",
     "gradient",
     "hessian",
@@ -76,4 +81,6 @@ __all__ = [
     "regularizers",
     "sensitivity",
     "smoothgrad",
+    "weight_gradient_norms",
+    "weight_gradients",
 ]

@@ -77,9 +77,10 @@ def integrated_gradients(
     _require_unchained(query)
     start, is_data = baseline_of(query, baseline, baseline_input)
     trim = trimmer(query)
-    # The batches are sized for what is left of the first rows.
-    sample = Batch(finite_rows(query.source.first, 2), argument=[])
-    rows, group = plan(query, steps, query.survey_of(trim(sample).x) if trim else query.survey)
+    survey = query.survey
+    if trim:  # The batches are sized for what is left of the first rows.
+        survey = query.survey_of(trim(Batch(finite_rows(query.source.first, 2), argument=[])).x)
+    rows, group = plan(query, steps, survey)
     # The last group is filled up with points of no weight.
     alphas, weights = gauss_legendre(steps)
     spare, dtype = -steps % group, query.dtype

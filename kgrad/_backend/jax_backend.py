@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from kgrad._backend.interface import (
     Tensor,
 )
 from kgrad._backend.keras_internals import (
+    STACKS_STEPS,
     Scope,
     float64_is_honoured,
     in_symbolic_scope,
@@ -151,7 +153,8 @@ class JaxBackend(Backend):
             for variable, value in zip(variables, values):
                 variable.assign(value)
         steps = [next(iterator)]
-        if model.steps_per_execution == 1:
+        if model.steps_per_execution == 1 or not STACKS_STEPS:
+            steps += itertools.islice(iterator, model.steps_per_execution - 1)
             return steps, (state, iter(steps))
         return _unstack(steps[0]), (state, iter(steps))
 
@@ -199,7 +202,8 @@ class JaxBackend(Backend):
         return any(inspect.isfunction(f) and f.__code__.co_name == "fun_remat" for f in inner)
 
     def current_trace(self) -> object:
-        with jax.extend.core.take_current_trace() as trace:
+        home = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+        with home.take_current_trace() as trace:
             return trace
 
     def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:

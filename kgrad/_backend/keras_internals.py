@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
@@ -16,6 +17,9 @@ Result = TypeVar("Result")
 UNFUSED = {"use_cudnn": False, "_flash_attention": False}
 #: Set by `keras.RematScope`.
 REMAT_MODE = "_remat_mode"
+
+#: Whether JAX's `fit` hands over the batches of one execution as one element.
+STACKS_STEPS = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) >= (3, 16)
 #: What calling, compiling, training or saving writes on a layer, with no effect on its outputs.
 BOOKKEEPING = {
     *("built", "build", "quantize", "_called", "_build_shapes_dict", "_path", "_parent_path"),

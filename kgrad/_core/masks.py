@@ -1,8 +1,10 @@
 """Read and set Keras masks. Where they are stored is private, so two tiny layers do it."""
 
 import keras
+from keras import ops
 
 from kgrad._backend import NAME, Tensor
+from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 
 
@@ -34,3 +36,8 @@ def get_mask(tensor: Tensor) -> Tensor | None:
 def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
     """Put `mask` on `tensor` itself, and return it."""
     return tensor if mask is None else _write(tensor, mask=mask)
+
+
+def stopped(leaf: Structure) -> Structure:
+    """`stop_gradient` that keeps the mask, and leaves alone what is no float tensor."""
+    return with_mask(ops.stop_gradient(leaf), get_mask(leaf)) if is_float(leaf) else leaf

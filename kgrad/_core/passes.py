@@ -19,6 +19,8 @@ class Tap(NamedTuple):
     hook: Callable[[Structure, Structure], Structure]
     #: If so, it takes a function and its positional arguments instead, and makes the call itself.
     around: bool = False
+    #: Whether it changes the backward pass.
+    overrides: bool = False
 
 
 @dataclasses.dataclass

@@ -68,4 +68,4 @@ def _through(taps: list[Tap], function: Callable[..., Any], *args: Any) -> Any:
 
 def overrides() -> list[Tap]:
     """The open taps that change a backward pass."""
-    return [tap for tap in running.taps if tap.around]
+    return [tap for tap in running.taps if tap.overrides]

@@ -11,6 +11,7 @@ from kgrad._core.structures import leaf_names
 from kgrad._core.types import Structure
 from kgrad._engine.query import Query
 from kgrad._models.layer_tree import all_layers
+from kgrad._models.samples import rows_to_look_at
 from kgrad._operators.columns import require_feature_names
 
 _LOOKUPS = (layers.Embedding, layers.CategoryEncoding, layers.IntegerLookup, layers.Hashing)
@@ -64,6 +65,8 @@ def warn_of_id_columns(
     if not query.function.starts_at_inputs(query.source.first) or not any(map(np.any, moved)):
         return
     looks_up = any(isinstance(layer, _LOOKUPS) for layer in all_layers(query.model))
+    if not (looks_up or any_model) or all(map(np.all, moved)):
+        return
     position = query.function.input_position(query.source.first)
     leaves = tree.flatten(query.source.first)
     leaves = leaves if position is None else [leaves[position]]
@@ -72,8 +75,8 @@ def warn_of_id_columns(
     start = 0
     for (leaf, names, _), flags in zip((each for each in triples if each[2] is not None), moved):
         names, start = list(given[start : start + flags.size]) or names, start + flags.size
-        if leaf.ndim == 2 and flags.shape == leaf.shape[1:] and (looks_up or any_model):
-            rows = leaf[:1024].astype("float64")
+        if leaf.ndim == 2 and flags.shape == leaf.shape[1:]:
+            rows = leaf[: rows_to_look_at(leaf)].astype("float64")
             suspect = (
                 ~flags
                 & (rows == rows.round()).all(axis=0)

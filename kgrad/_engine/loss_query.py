@@ -25,8 +25,12 @@ class LossQuery(Query):
         sample_weight: Data,
         selection: Selection,
         batching: Batching,
+        *,
+        of_weights: bool = False,
     ) -> None:
-        super().__init__(model, x, selection, batching, targets=(y, sample_weight))
+        super().__init__(
+            model, x, selection, batching, targets=(y, sample_weight), of_weights=of_weights
+        )
         owner = model if getattr(model, "loss", None) is not None else forward_model(unwrap(model))
         if loss is None and getattr(owner, "loss", None) is None:
             raise ValueError(
@@ -48,5 +52,8 @@ class LossQuery(Query):
 
     def losses(self, batch: Batch, outputs: Structure) -> Tensor:
         """In a kernel, `(rows,)`."""
+        return self.data_loss(batch).per_example(self.function, outputs)
+
+    def data_loss(self, batch: Batch) -> DataLoss:
         y, sample_weight = targets_for(self.model, batch.x, *batch.argument)
-        return DataLoss(y, self._loss, sample_weight).per_example(self.function, outputs)
+        return DataLoss(y, self._loss, sample_weight)

@@ -13,6 +13,11 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _ALWAYS_FITS = 2**20
 
 
+_SMALLER_MATRIX = (
+    "keep one output with `target`, or use `jvp`, `hvp` or `laplacian`, which never form the matrix"
+)
+
+
 class ResultTooLargeError(MemoryError, ValueError):
     pass
 
@@ -22,15 +27,14 @@ def rows_within_budget(numbers_per_row: int) -> int:
     return 2 ** (rows.bit_length() - 1)
 
 
-def require_room(what: str, rows: int, numbers_per_row: int) -> None:
+def require_room(what: str, rows: int, numbers_per_row: int, remedy: str = _SMALLER_MATRIX) -> None:
     needed = 4 * rows * numbers_per_row
     total = _total_memory() if needed > _ALWAYS_FITS else None
     if total is not None and needed > total:
         raise ResultTooLargeError(
             f"The {what} of {rows:,} rows has {rows * numbers_per_row:,} entries and needs "
             f"{needed / 2**30:,.1f} GiB, but this machine has {total / 2**30:,.1f} GiB. Pass fewer "
-            "rows, keep one output with `target`, or use `jvp`, `hvp` or `laplacian`, which never "
-            "form the matrix."
+            f"rows, {remedy}."
         )
 
 

@@ -11,13 +11,14 @@ import numpy as np
 from keras import tree
 
 from kgrad._backend import Tensor, native
+from kgrad._backend.interface import Program
 from kgrad._backend.keras_internals import float64_is_honoured
 from kgrad._core.structures import layout_of, replace_leaves
 from kgrad._core.types import Data, Structure
 from kgrad._engine import memory
 from kgrad._engine.batching import Batching
 from kgrad._engine.compiler import use_xla
-from kgrad._engine.data import Source, count_rows
+from kgrad._engine.data import Source, count_rows, resize_rows
 from kgrad._engine.loop import Batch, Kernel, Step, steps_through
 from kgrad._engine.progress import Progress
 from kgrad._engine.results import Collector
@@ -53,14 +54,16 @@ class Query:
         batching: Batching,
         *,
         targets: tuple[Data, Data] | None = None,
+        of_weights: bool = False,
         complete: Callable[["Query", Selection], Selection] | None = None,
     ) -> None:
         """`targets` is `(y, sample_weight)`, for a query of the loss.
 
-        `complete` fills in the defaults of the selection, once the model has been tried.
+        `complete` fills in the defaults of the selection, once the model has been tried. A query
+        `of_weights` needs no derivative in the input.
         """
         self._given, self.model, self.batching = model, require_layer(model), batching
-        self._cache = cache_of(self.model)
+        self._cache, self._of_weights = cache_of(self.model), of_weights
         self.dtype = self._cache.get("dtype", lambda: _checked_dtype(self.model))
         self.source = Source(
             self.model, x, batching.steps, setting_for(model, selection.preprocess), targets
@@ -96,12 +99,13 @@ class Query:
             self.function.logit_positions,
         )
         code = target.function and self.key_of(target.function)
-        self._key = (
+        self.key = (
             dataclasses.replace(selection, target=Target(target.kind)),
             code,
             heads,
             self.intake.fixed_rows,
             self._spans_outputs,
+            self._of_weights,
         )
         self.survey = self._survey(self.source.first, self._layout)
         #: How the rows of the chosen output are related.
@@ -169,6 +173,23 @@ class Query:
         """In a kernel, the target as a function of the batch's point."""
         return FunctionAtPoint.of_model(self.function, batch.x, indices=batch.indices, sums=sums)
 
+    def program(self, key: Hashable) -> Program:
+        """The one for the kernel whose code `key` identifies."""
+        choice = self.batching.jit_compile
+        jit = self._cache.get(("jit", choice), lambda: use_xla(self.model, choice))
+        return self.remember((self.key, key, jit), lambda: native.program(jit))
+
+    def trial_step(self, kernel: Kernel) -> Step:
+        """The first few rows, for a kernel that runs once."""
+        rows, source = self.intake.fixed_rows or 3, self.source
+        x, targets = tree.map_structure(
+            lambda leaf: resize_rows(leaf, rows), (source.first, source.first_targets)
+        )
+        targets = tree.map_structure(lambda leaf: narrowed(leaf, self.dtype), targets)
+        indices = self._indices and resize_rows(self._indices.arrays[0].astype("int32"), rows)
+        batch = Batch(self.intake.cast(x), indices, targets)
+        return Step(native.brief_program(), kernel, self.survey.variables, batch, 0, rows, rows)
+
     def steps(
         self,
         key: Hashable,
@@ -183,11 +204,10 @@ class Query:
 
         `key` identifies the kernel's code. `edit` changes each batch before it is run.
         """
-        choice = self.batching.jit_compile
-        jit = self._cache.get(("jit", choice), lambda: use_xla(self.model, choice))
-        program, compiled = self._cache.get(
-            (self._key, self._layout, key, jit),
-            lambda: (native.program(jit), collections.defaultdict[Hashable, Sizes](Sizes)),
+        program = self.program(key)
+        compiled = self.remember(
+            (self.key, key, "sizes", self.batching.jit_compile),
+            lambda: collections.defaultdict[Hashable, Sizes](Sizes),
         )
         size, known_rows = self._batch_size(rows), self.source.rows
 
@@ -220,7 +240,8 @@ class Query:
 
     def _survey(self, x: Structure, layout: Hashable) -> Survey:
         return self._cache.get(
-            (self._key, layout), lambda: take_survey(self.function, x, self.intake)
+            (self.key, layout),
+            lambda: take_survey(self.function, x, self.intake, of_weights=self._of_weights),
         )
 
     def _batch_size(self, rows: int) -> int | None:

@@ -96,3 +96,10 @@ def row_by_row_if_ragged(model: keras.Layer, x: Data) -> Iterator[Structure] | N
     if all(a.shape == b.shape and np.allclose(a, native.to_numpy(b), 1e-5, 0) for a, b in pairs):
         return None
     return ((rows(row, row + 1),) for row in range(len(lengths)))
+
+
+def has_targets(model: keras.Layer, stream: Data) -> tuple[Data, bool]:
+    """The stream, with nothing used up, and whether its batches have targets."""
+    first = list(elements(stream, 1)[0])
+    whole = itertools.chain(first, stream) if isinstance(stream, Iterator) else stream
+    return whole, bool(first) and unpacked(model, stream, first[0])[1] is not None

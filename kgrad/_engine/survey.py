@@ -13,7 +13,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated
-from kgrad._core.structures import floats_of, layout_of, to_tensors
+from kgrad._core.structures import blank_like, floats_of, layout_of, to_tensors
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
@@ -133,7 +133,9 @@ def _intake(model: keras.Layer, x: Structure, batch_size: int | None, key: Hasha
     )
 
 
-def take_survey(function: ModelFunction, x: Structure, intake: Intake) -> Survey:
+def take_survey(
+    function: ModelFunction, x: Structure, intake: Intake, *, of_weights: bool = False
+) -> Survey:
     """Raises if a keyword does not fit the model, or nothing has a derivative."""
     rows, layout = intake.fixed_rows or 2, channel_axis(function.model)
     activations: list[int] = []
@@ -154,7 +156,7 @@ def take_survey(function: ModelFunction, x: Structure, intake: Intake) -> Survey
 
     def examine(tensors: Structure) -> None:
         point, run = function.open(tensors)
-        if not floats_of(point):
+        if not floats_of(point) and not of_weights:
             raise function.no_derivative(tensors)
 
         def forward(value: Structure) -> Tensor:
@@ -176,6 +178,9 @@ def take_survey(function: ModelFunction, x: Structure, intake: Intake) -> Survey
             )
             return selected
 
+        if of_weights:
+            found["point"] = blank_like(forward(point))
+            return
         linearized = Linearization(lambda value: (without_detours(forward, value), None), point)
         linearized.pull([ops.ones_like(linearized.y)])
         if not any(linearized.connected):

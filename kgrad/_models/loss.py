@@ -14,10 +14,11 @@ from kgrad._backend.keras_internals import LossTerm, compiled_loss_terms, shallo
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.structures import floats_of
-from kgrad._core.tensors import sum_rows
+from kgrad._core.tensors import is_float, sum_rows
 from kgrad._core.types import LossLike, Structure
 from kgrad._models.calling import trains_in_fit
 from kgrad._models.function import ForwardPass, ModelFunction
+from kgrad._models.heads import Head
 from kgrad._models.layer_tree import all_layers
 from kgrad._models.outputs import per_output
 from kgrad._models.plain_layers import unfused
@@ -46,6 +47,15 @@ class DataLoss:
 
     def per_example(self, function: ModelFunction, outputs: Structure) -> Tensor:
         """`(batch,)`: over all outputs with their loss weights, or the one that `output` names."""
+        return sum(
+            values if counts is None else ops.divide_no_nan(values, counts)
+            for values, counts in self.fractions(function, outputs)
+        )
+
+    def fractions(
+        self, function: ModelFunction, outputs: Structure
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """For each loss, each row's share of its sum, and of what a mean divides that by."""
         terms = self._terms(function, outputs)
         if function.selection.output is not None:
             chosen = tree.flatten(outputs)[function.output_position(outputs)]
@@ -55,24 +65,26 @@ class DataLoss:
                 "The output that `output` names has no loss. Name one that has, or leave the "
                 f"argument out. Received: output={function.selection.output!r}"
             )
-        return sum(
-            _per_example(term) * (1 if term.weight is None else term.weight) for term in terms
+        return list(map(_fraction, terms))
+
+    def with_own_logits(self, function: ModelFunction, run: ForwardPass) -> ForwardPass:
+        """`run` with logits only where a cross-entropy reads them, and so takes in the softmax."""
+        terms = self._terms(function, run.outputs)
+        names = {
+            id(t.y_pred): f"{type(t.loss)} {getattr(t.loss, 'fn', '')} {t.loss.name}".lower()
+            for t in terms
+        }
+        pairs = zip(tree.flatten(run.outputs), run.heads)
+        return run._replace(
+            heads=[h if "crossentropy" in names.get(id(y), "") else Head("plain") for y, h in pairs]
         )
 
     def upstreams(self, function: ModelFunction, run: ForwardPass) -> list[tuple[Tensor, Tensor]]:
         """For each output that has a loss: a tensor of `run`, and the loss's gradient there."""
-        leaves = tree.flatten(run.outputs)
-        # From the logits, if any, as Keras's cross-entropies do: probabilities saturate.
-        sources = [y if head.logits is None else head.logits for y, head in zip(leaves, run.heads)]
-
-        def of_sources(values: list[Tensor]) -> tuple[Tensor, None]:
-            outputs = [
-                value if head.logits is None else with_mask(head.activate(value), get_mask(y))
-                for value, y, head in zip(values, leaves, run.heads)
-            ]
-            return self.per_example(function, tree.pack_sequence_as(run.outputs, outputs)), None
-
-        linearized = Linearization(of_sources, sources)
+        sources = loss_sources(run)
+        linearized = Linearization(
+            lambda values: (self.per_example(function, outputs_from(run, values)), None), sources
+        )
         gradients = linearized.plain_pull([ops.ones_like(linearized.y)])
         return list(itertools.compress(zip(floats_of(sources), gradients), linearized.connected))
 
@@ -96,6 +108,25 @@ class DataLoss:
         ]
 
 
+def loss_sources(run: ForwardPass) -> list[Tensor]:
+    """Each output, or its logits as Keras's cross-entropies take them: probabilities saturate."""
+    return [
+        y if head.logits is None else head.logits
+        for y, head in zip(tree.flatten(run.outputs), run.heads)
+    ]
+
+
+def outputs_from(run: ForwardPass, sources: list[Tensor]) -> Structure:
+    """The outputs of `run`, had its `loss_sources` been these."""
+    outputs = [
+        with_mask(value if head.logits is None else head.activate(value), get_mask(y))
+        if is_float(y)
+        else y
+        for value, y, head in zip(sources, tree.flatten(run.outputs), run.heads)
+    ]
+    return tree.pack_sequence_as(run.outputs, outputs)
+
+
 class _FunctionLoss(keras.Loss):
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(name=getattr(function, "__name__", "loss"))
@@ -115,7 +146,7 @@ def _as_loss(loss: LossLike) -> keras.Loss:
     return loss if isinstance(loss, keras.Loss) else _FunctionLoss(loss)
 
 
-def _per_example(term: LossTerm) -> Tensor:
+def _fraction(term: LossTerm) -> tuple[Tensor, Tensor | None]:
     unreduced = shallow_copy(term.loss)
     unreduced.reduction = None
     values = unreduced(term.y_true, term.y_pred, term.sample_weight)
@@ -124,8 +155,9 @@ def _per_example(term: LossTerm) -> Tensor:
             "The loss must give a value for each example, so it may not reduce over axis 0. "
             f"Received: loss={term.loss.name!r}"
         )
+    total = sum_rows(values) * (1 if term.weight is None else term.weight)
     if term.loss.reduction in (None, "none", "sum"):
-        return sum_rows(values)
+        return total, None
 
     def ones(y_true: Tensor, y_pred: Tensor) -> Tensor:
         raw = term.loss.call(y_true, y_pred)
@@ -135,4 +167,4 @@ def _per_example(term: LossTerm) -> Tensor:
     unreduced.call = ones
     weight = term.sample_weight if term.loss.reduction == "mean_with_sample_weight" else None
     counts = keras.Loss.__call__(unreduced, term.y_true, term.y_pred, weight)
-    return ops.divide_no_nan(sum_rows(values), sum_rows(counts))
+    return total, sum_rows(counts)

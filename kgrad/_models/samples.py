@@ -1,6 +1,7 @@
 """A few distinct rows on which to try a model."""
 
 import itertools
+import math
 
 import keras
 import numpy as np
@@ -12,13 +13,16 @@ from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
 
 PROBE_ROWS = 4
-_SEARCHED_ROWS = 256
+_SEARCHED_ROWS, _SEARCHED_NUMBERS = 256, 2**20
 _UNKNOWN_SIZE = 8
 
 
 def finite_rows(x: Structure, count: int) -> Structure:
     """`count` rows of the arrays `x`, repeated if need be, without NaN or infinity."""
-    first = tree.map_structure(lambda leaf: leaf if leaf is None else leaf[:_SEARCHED_ROWS], x)
+    searched = max(
+        count, min(rows_to_look_at(leaf) for leaf in tree.flatten(x) if leaf is not None)
+    )
+    first = tree.map_structure(lambda leaf: leaf if leaf is None else leaf[:searched], x)
     leaves = [leaf for leaf in tree.flatten(first) if leaf is not None]
     order = list(
         itertools.islice(
@@ -38,6 +42,11 @@ def finite_rows(x: Structure, count: int) -> Structure:
         return np.nan_to_num(leaf[rows], posinf=0, neginf=0) if is_float(leaf) else leaf[rows]
 
     return tree.map_structure(take, first)
+
+
+def rows_to_look_at(array: np.ndarray) -> int:
+    """Enough to get an idea of the data, and few enough to be made dense."""
+    return max(2, min(_SEARCHED_ROWS, _SEARCHED_NUMBERS // max(1, math.prod(array.shape[1:]))))
 
 
 def varied(x: Structure) -> Structure:

@@ -8,11 +8,10 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor
-from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.masks import stopped
 from kgrad._core.passes import Tap
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import call_tap
-from kgrad._core.tensors import is_float
 from kgrad._core.types import Rule, Structure
 from kgrad._models.activations import activation_uses, is_same_activation
 from kgrad._models.layer_tree import places
@@ -57,7 +56,9 @@ def taps_by_layer(
             )
         for place in found:
             hook = _hook(rules[key], linear, f"layer '{place.path}'")
-            chosen[id(place.layer)] = call_tap(place.layer, hook)._replace(around=True)
+            chosen[id(place.layer)] = call_tap(place.layer, hook)._replace(
+                around=True, overrides=True
+            )
     return list(chosen.values())
 
 
@@ -75,7 +76,11 @@ def taps_by_activation(
         )
     return [
         Tap(
-            use.owner, use.attribute, _hook(rule, linear, f"the {key} of '{use.path}'"), around=True
+            use.owner,
+            use.attribute,
+            _hook(rule, linear, f"the {key} of '{use.path}'"),
+            around=True,
+            overrides=True,
         )
         for key, rule in rules.items()
         for use in uses
@@ -110,10 +115,6 @@ def _hook(
         inputs = args[0] if len(args) == 1 else tuple(args)
         if not floats_of(inputs):
             return call(*args)
-        return reroute(inputs, call(*tree.map_structure(_stopped, args)))
+        return reroute(inputs, call(*tree.map_structure(stopped, args)))
 
     return hook
-
-
-def _stopped(leaf: Structure) -> Structure:
-    return with_mask(ops.stop_gradient(leaf), get_mask(leaf)) if is_float(leaf) else leaf

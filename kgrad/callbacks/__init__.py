@@ -2,5 +2,6 @@
 
 from kgrad.callbacks.gradient_monitor import GradientMonitor
 from kgrad.callbacks.input_gradient import InputGradient
+from kgrad.callbacks.self_influence import SelfInfluence
 
-__all__ = ["GradientMonitor", "InputGradient"]
+__all__ = ["GradientMonitor", "InputGradient", "SelfInfluence"]

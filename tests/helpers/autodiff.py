@@ -1,5 +1,7 @@
 """References that owe nothing to kgrad: the frameworks' own gradients, and stock training."""
 
+import contextlib
+
 import keras
 import numpy as np
 from keras import ops, tree
@@ -100,3 +102,12 @@ def on_host(function, x, stop=True):
 
         return tf.ensure_shape(tf.numpy_function(float32, [x], "float32"), x.shape)
     return x * 1 if x.is_meta else ops.convert_to_tensor(float32(ops.convert_to_numpy(x)))
+
+
+def plain_attention():
+    """torch's fused kernel has no second derivative, and loses the first at a masked query."""
+    if BACKEND != "torch":
+        return contextlib.nullcontext()
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel(SDPBackend.MATH)

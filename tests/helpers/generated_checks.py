@@ -4,7 +4,6 @@ For a long run: `python -m tests.helpers.generated_checks FIRST_SEED LAST_SEED`.
 """
 
 import collections
-import contextlib
 import functools
 import gc
 import math
@@ -20,7 +19,12 @@ from keras import layers, ops
 
 import kgrad
 from tests.helpers.assertions import close, to_numpy
-from tests.helpers.autodiff import compiled_on_jax, native_gradient, native_jacobian
+from tests.helpers.autodiff import (
+    compiled_on_jax,
+    native_gradient,
+    native_jacobian,
+    plain_attention,
+)
 from tests.helpers.data import normal
 from tests.helpers.generated_models import generate
 from tests.helpers.runtime import BACKEND, ROOT
@@ -34,7 +38,7 @@ class Case:
 
     def __init__(self, seed):
         self.model, self.recipe = _, recipe = generate(seed)
-        self.leaves = recipe.data(ROWS)
+        self.original, self.leaves = self.model, recipe.data(ROWS)
         self.x = recipe.pack(self.leaves)
         self.output = int(recipe.random.integers(len(recipe.outputs)))
         self.keywords = {"output": self.output} if len(recipe.outputs) > 1 else {}
@@ -193,14 +197,30 @@ class Case:
         penalty = kind(1.0, **self.keywords)
         return compiled_on_jax(lambda x: penalty(self.model, x))(self.x), expected.mean()
 
+    def weights(self):
+        """The weight gradients of "the gradient's" sum of outputs."""
+        variables = self.original.trainable_weights
 
-def plain_attention():
-    """torch's fused kernel has no second derivative, and loses the first at a masked query."""
-    if BACKEND != "torch":
-        return contextlib.nullcontext()
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+        def slopes(leaves, upstream):
+            def f(values):
+                with keras.StatelessScope(list(zip(variables, values))):
+                    return self.recipe.run(leaves)[self.output]
 
-    return sdpa_kernel(SDPBackend.MATH)
+            with plain_attention():
+                found = native_gradient(
+                    f, [ops.convert_to_tensor(w.numpy()) for w in variables], upstream
+                )
+            return [ops.concatenate([ops.reshape(each, (1, -1)) for each in found], axis=1)]
+
+        (expected,) = self.reference(compiled_on_jax(slopes), self.upstream)
+        keywords = {key: value for key, value in self.keywords.items() if key != "wrt"}
+        if self.recipe.chance(0.5):
+            return kgrad.weight_gradient_norms(self.model, self.x, **keywords), np.linalg.norm(
+                expected, axis=1
+            )
+        found = kgrad.weight_gradients(self.model, self.x, **keywords).values()
+        filled = [np.zeros((ROWS, *w.shape)) if g is None else g for g, w in zip(found, variables)]
+        return np.concatenate([each.reshape(ROWS, -1) for each in filled], axis=1), expected
 
 
 def is_refusal(error):
@@ -217,6 +237,7 @@ def check(seed):
         case = Case(seed)
         outcomes["reloaded"] += case.reloaded
         questions = [functools.partial(case.ask, QUERIES[seed % len(QUERIES)]), case.penalty]
+        questions += [case.weights] * (seed % 3 == 0)
         if (
             case.recipe.coupled
         ):  # One example alone is no reference, and a Jacobian must be refused.

@@ -36,6 +36,8 @@ EXAMPLES = {
         r"sigmoid: .* vanish at layer 'sigmoid/hidden_\d'.*\ntanh: accuracy [\d.]+%\.\n",
         ["vanishing.png"],
     ),
+    "sharpness": (r"(epoch .* by \de-0[5-9]\n){2}", []),
+    "wrong_labels": (r"labels: (0\.9[7-9]|1\.00)", ["wrong_labels.png"]),
     "wgan_critic": (r"factor 10: gradient norm [01]\.", []),
     "wrong_rule": (r"(?s)wrong/w .*WRONG.*trained to w = 0\.00.*trained to w = 1\.710", []),
 }

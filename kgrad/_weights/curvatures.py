@@ -1,0 +1,195 @@
+"""The curvature of the loss, as an operator that is never formed."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import Tensor
+from kgrad._core.linearization import Linearization
+from kgrad._core.masks import stopped
+from kgrad._core.structures import floats_of, widened
+from kgrad._core.types import Data, LossLike, Structure, TensorFunction
+from kgrad._engine.batching import Batching
+from kgrad._engine.loop import Batch
+from kgrad._engine.loss_query import LossQuery
+from kgrad._models.function import ForwardPass
+from kgrad._models.heads import Head
+from kgrad._models.layer_tree import require_layer
+from kgrad._models.loss import loss_sources, outputs_from
+from kgrad._models.selection import Selection
+from kgrad._settings.arguments import require_names
+from kgrad._weights.choosing import WeightsLike, chosen_weights
+
+#: `scipy.sparse.linalg.LinearOperator`, which cannot be named without importing SciPy.
+LinearOperator: TypeAlias = Any
+
+
+def curvature(
+    model: keras.Model,
+    x: Data,
+    y: Data,
+    *,
+    kind: str = "hessian",
+    weights: WeightsLike = None,
+    loss: LossLike = None,
+    sample_weight: Data = None,
+    output: str | int | None = None,
+    preprocess: bool | None = None,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> LinearOperator:
+    """The Hessian or Gauss-Newton matrix of the data loss of all rows as one batch.
+
+    Each product goes through the data once, at the weights that the model has then.
+
+    Args:
+        kind: "hessian" or "gauss_newton". Under a cross-entropy the latter is taken at the logits.
+        model, x, y, weights, loss, sample_weight, output, preprocess: As in
+            `kgrad.weight_gradients`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        A `scipy.sparse.linalg.LinearOperator` on the weights, flattened and joined in order.
+
+    Raises:
+        ValueError: If the loss does not depend on one of the weights.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((2,)), dense])
+        >>> x, y = np.array([[1.0, 0.0], [0.0, 2.0]]), np.zeros(2)
+        >>> (kgrad.curvature(model, x, y, loss="mse") @ np.eye(2)).tolist()
+        [[1.0, 0.0], [0.0, 4.0]]
+    """
+    try:
+        from scipy.sparse import linalg
+    except ImportError as error:
+        raise ImportError(
+            "`curvature` needs SciPy, from kgrad's `scipy` extra. Install it with `pip install "
+            "scipy`."
+        ) from error
+    (kind,) = require_names("kind", [kind], list(_PRODUCTS))
+    selection = Selection.of(None, output, None, False, preprocess)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    query = LossQuery(model, x, y, loss, sample_weight, selection, batching, of_weights=True)
+    chosen = chosen_weights(require_layer(model), weights)
+    variables, key = list(chosen.values()), (query.loss_key, tuple(chosen))
+
+    def counts(batch: Batch) -> Structure:
+        return [
+            count
+            for _, count in query.data_loss(batch).fractions(
+                query.function, query.function.run(batch.x).outputs
+            )
+        ]
+
+    def product(batch: Batch) -> Structure:
+        return widened(_PRODUCTS[kind](query, batch, variables))
+
+    def reached(batch: Batch) -> Structure:
+        linearized = Linearization(
+            lambda _: (query.losses(batch, query.function.run(batch.x).outputs), None),
+            [],
+            variables=variables,
+        )
+        linearized.pull([ops.ones_like(linearized.y)])
+        return {path: ops.zeros(1) for path in itertools.compress(chosen, linearized.connected)}
+
+    found = query.remember(("reached", query.key, key), lambda: query.trial_step(reached).run())
+    if missing := [path for path in chosen if path not in found]:
+        raise ValueError(
+            f"The loss does not depend differentiably on {missing[:20]}. Leave them out with "
+            "`weights=`."
+        )
+    batches = []
+    for step in query.steps(
+        (kind, key),
+        product,
+        query.capacity(4),
+        width=4,
+        edit=copy.deepcopy if query.source.is_stream else None,
+    ):
+        batches.append(step)
+        query.source.check_growth(
+            len(batches)
+            * sum(leaf.nbytes for leaf in tree.flatten(step.batch.x) if leaf is not None)
+        )
+    # What each mean divides by is that of all the rows, with their masks.
+    parts = [
+        dataclasses.replace(step, program=query.program(("counts", key)), kernel=counts).run()
+        for step in batches
+    ]
+    totals = [
+        1.0 if each[0] is None else sum(part.sum(dtype="float64") for part in each)
+        for each in zip(*parts)
+    ]
+    scales = np.array([1 / total if total else 0 for total in totals], query.dtype)
+    ends = np.cumsum([math.prod(variable.shape) for variable in variables])
+
+    def multiply(vector: np.ndarray) -> np.ndarray:
+        size = np.abs(vector).max() or 1.0
+        pieces = np.split((np.ravel(vector) / size).astype(query.dtype), ends[:-1])
+        directions = [piece.reshape(variable.shape) for piece, variable in zip(pieces, variables)]
+        result = np.zeros(ends[-1])
+        for step in batches:
+            shares = np.outer(scales, np.arange(step.padded_rows) < step.rows)
+            whole = dataclasses.replace(step, rows=step.padded_rows)
+            result += np.concatenate([each.ravel() for each in whole.run(shares, *directions)])
+        return result * size
+
+    return linalg.LinearOperator((ends[-1], ends[-1]), multiply, multiply, dtype=query.dtype)
+
+
+def _total(query: LossQuery, batch: Batch, outputs: Structure) -> Tensor:
+    fractions = query.data_loss(batch).fractions(query.function, outputs)
+    return sum(ops.sum(values * batch.shared[0][at]) for at, (values, _) in enumerate(fractions))
+
+
+def _second_derivative(
+    f: TensorFunction, x: list[Tensor], variables: list[keras.Variable], directions: list[Tensor]
+) -> list[Tensor]:
+    """The Hessian of the scalar `f`, in `x` and the `variables`, times the `directions`."""
+
+    def gradient(point: list[Tensor]) -> tuple[list[Tensor], None]:
+        inner = Linearization(lambda value: (f(value), None), point, variables=variables)
+        return inner.pull([ops.ones_like(inner.y)]), None
+
+    return Linearization(gradient, x, variables=variables).pull(directions)
+
+
+def _hessian(query: LossQuery, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
+    return _second_derivative(
+        lambda _: _total(query, batch, query.function.run(batch.x).outputs),
+        [],
+        variables,
+        batch.shared[1:],
+    )
+
+
+def _gauss_newton(query: LossQuery, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
+    heads: list[Head] = []
+
+    def sources(_: Structure) -> tuple[Structure, None]:
+        run = query.data_loss(batch).with_own_logits(query.function, query.function.run(batch.x))
+        heads.extend(run.heads)
+        return (loss_sources(run), tree.map_structure(stopped, run.outputs)), None
+
+    linearized = Linearization(sources, [], variables=variables)
+    (at, outputs), count = linearized.y, len(floats_of(linearized.y[0]))
+    changes = linearized.push(batch.shared[1:])[:count]
+    run = ForwardPass(outputs, heads)
+    bent = _second_derivative(
+        lambda values: _total(query, batch, outputs_from(run, values)), at, [], changes
+    )
+    return linearized.plain_pull([*bent, *[None] * (len(linearized.outputs) - count)])
+
+
+_PRODUCTS = {"hessian": _hessian, "gauss_newton": _gauss_newton}

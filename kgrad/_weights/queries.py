@@ -1,0 +1,188 @@
+"""Weight gradients for each example, and what is made of their squares."""
+
+import math
+import warnings
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._core.tensors import is_float
+from kgrad._core.types import Data, LossLike, TargetLike
+from kgrad._engine.batching import Batching
+from kgrad._engine.memory import require_room
+from kgrad._models.selection import Selection
+from kgrad._weights.choosing import WeightsLike
+from kgrad._weights.per_example import ExampleGradients
+
+# A convolution's windows are several times its input.
+_WIDTH = 4
+
+
+def weight_gradients(
+    model: keras.Model,
+    x: Data,
+    y: Data = None,
+    *,
+    weights: WeightsLike = None,
+    loss: LossLike = None,
+    sample_weight: Data = None,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    logits: bool = False,
+    preprocess: bool | None = None,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> dict[str, np.ndarray | None]:
+    """Each example's gradient with respect to the weights, in inference mode.
+
+    Args:
+        model, x: A built model, and whatever `model.predict` takes.
+        y: With targets, here or in a data set, each example's own data loss is differentiated.
+        weights: Variables, layers or their paths; by default all that are trainable.
+        loss, sample_weight: As in `kgrad.loss_gradient`.
+        target, output, logits, preprocess: What is differentiated if there are no targets, as in
+            `kgrad.gradient`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        `{path: (rows, *shape)}` in the order of `trainable_weights`, with `None` for a weight on
+        which the result does not depend.
+
+    Raises:
+        ValueError: If the rows of a batch affect each other, or a weight is not the model's.
+        MemoryError: If the result would not fit in memory.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((2,)), dense])
+        >>> x, y = np.array([[1.0, 0.0], [0.0, 2.0]]), np.zeros(2)
+        >>> (kernel,) = kgrad.weight_gradients(model, x, y, loss="mse").values()
+        >>> kernel[..., 0].tolist()
+        [[2.0, 0.0], [0.0, 8.0]]
+    """
+    selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
+    query, size = examples.query, _size(examples)
+    remedy = (
+        "choose fewer `weights=`, or use `weight_gradient_norms`, which keeps one number for each"
+    )
+    require_room("weight gradient", query.source.expected_rows, size, remedy)
+    width = _WIDTH + size // query.survey.activations
+    results = examples.results("whole", lambda each, _: each.whole(), per_row=True, width=width)
+    found = query.collect("weight gradient", (part for _, part in results), size)
+    return {path: found.get(path) for path in examples.weights}
+
+
+def weight_gradient_norms(
+    model: keras.Model,
+    x: Data,
+    y: Data = None,
+    *,
+    weights: WeightsLike = None,
+    loss: LossLike = None,
+    sample_weight: Data = None,
+    target: TargetLike = None,
+    output: str | int | None = None,
+    logits: bool = False,
+    preprocess: bool | None = None,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> np.ndarray:
+    """The norm of each example's weight gradient, without forming that where it is cheaper.
+
+    Args:
+        model, x, y, weights, loss, sample_weight, target, output, logits, preprocess: As in
+            `kgrad.weight_gradients`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        An array of shape `(rows,)`.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((2,)), dense])
+        >>> x, y = np.array([[1.0, 0.0], [0.0, 2.0]]), np.zeros(2)
+        >>> kgrad.weight_gradient_norms(model, x, y, loss="mse").tolist()
+        [2.0, 8.0]
+    """
+    selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
+    results = examples.results(
+        "norms", lambda each, _: each.squared_norms(), per_row=True, width=_WIDTH
+    )
+    norms = (np.sqrt(np.maximum(sum(part.values()), 0)) for _, part in results)
+    return examples.query.collect("norm of the weight gradient", norms, 1)
+
+
+def fisher_diagonal(
+    model: keras.Model,
+    x: Data,
+    y: Data,
+    *,
+    weights: WeightsLike = None,
+    loss: LossLike = None,
+    sample_weight: Data = None,
+    output: str | int | None = None,
+    preprocess: bool | None = None,
+    batch_size: int | None = None,
+    verbose: str | int = "auto",
+    steps: int | None = None,
+    jit_compile: str | bool = "auto",
+) -> dict[str, np.ndarray | None]:
+    """The mean square of each example's weight gradient: the empirical Fisher's diagonal.
+
+    Args:
+        model, x, y, weights, loss, sample_weight, output, preprocess: As in
+            `kgrad.weight_gradients`.
+        batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
+
+    Returns:
+        `{path: array shaped like the weight}`, with `None` as in `kgrad.weight_gradients`.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((2,)), dense])
+        >>> x, y = np.array([[1.0, 0.0], [0.0, 2.0]]), np.zeros(2)
+        >>> (kernel,) = kgrad.fisher_diagonal(model, x, y, loss="mse").values()
+        >>> kernel[..., 0].tolist()
+        [2.0, 32.0]
+    """
+    selection = Selection.of(None, output, None, False, preprocess)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    examples = ExampleGradients(
+        model, x, y, weights, loss, sample_weight, selection, batching, of_loss=True
+    )
+    query, rows = examples.query, 0
+    # Only the squares of a product with one place for each row are summed without being formed.
+    flat = all(
+        leaf is None or (leaf.ndim < 3 and is_float(leaf))
+        for leaf in tree.flatten(query.source.first)
+    )
+    width = _WIDTH + (0 if flat else _size(examples) // query.survey.activations)
+    totals: dict[str, np.ndarray] = {}
+    for count, part in examples.results(
+        "squares", lambda each, counted: each.summed_squares(counted), per_row=False, width=width
+    ):
+        totals = {path: totals.get(path, 0) + each.astype("float64") for path, each in part.items()}
+        rows += count
+    if bad := [path for path, total in totals.items() if not np.isfinite(total).all()]:
+        warnings.warn(
+            f"The Fisher diagonal of {bad[:5]} is not finite. Look for NaN in the data.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return {
+        path: (totals[path] / rows).astype(query.dtype) if path in totals else None
+        for path in examples.weights
+    }
+
+
+def _size(examples: ExampleGradients) -> int:
+    return sum(math.prod(weight.shape) for weight in examples.weights.values())
