@@ -104,6 +104,7 @@ class _Trial:
         self._rows = len(self._leaves[0])
         self._program = native.brief_program()
         self._assigned: list[keras.Variable] = []
+        self._stateful: list[keras.Variable] = []
         self._half = next((d for d in ("bfloat16", "float16") if uses_dtype(model, d)), None)
         self._outputs, self._gradients, self._state = self._run(range(self._rows))
 
@@ -127,6 +128,7 @@ class _Trial:
                     found[at] = "others"
         carried: list[keras.Variable] = []
         if self._assigned:
+            self._stateful = self._assigned
             with isolated(zip(self._assigned, map(ops.convert_to_tensor, self._state))):
                 again = self._run(range(self._rows))[0]
             for at in every:
@@ -180,10 +182,12 @@ class _Trial:
         """The outputs that have rows, the input gradients if they need a look, and the state."""
         chosen = list(rows)
         arrays = [leaf[chosen] for leaf in self._leaves]
+        # A recurrent layer's state is not among the model's variables.
+        variables = list({id(v): v for v in (*self._model.variables, *self._stateful)}.values())
         with native.unchecked():
             results = self._program(
                 lambda tensors: on_the_side(self._model, lambda: self._pass(tensors)),
-                self._model.variables,
+                variables,
                 arrays,
             )
         outputs, gradients, state = tree.map_structure(

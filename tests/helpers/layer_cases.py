@@ -109,7 +109,19 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+@keras.saving.register_keras_serializable(package="tests")
+def flipped(upstream, inputs, outputs):
+    return -upstream
+
+
 CASES = {
+    "Overridden": identity(
+        lambda: kgrad.Overridden(
+            keras.Sequential([layers.Identity()]), by_layer={layers.Identity: flipped}
+        ),
+        lambda u: -u,
+        lambda layer, x: -x,
+    ),
     "Linear": Case(
         lambda: kgrad.Linear(2, bias_initializer="ones"),
         lambda x, w: x @ w[0] + w[1],

@@ -11,6 +11,7 @@ import kgrad
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import normal
+from tests.helpers.layer_cases import flipped
 from tests.helpers.models import Applied, Subclassed
 from tests.helpers.runtime import BACKEND, MODES
 
@@ -20,11 +21,6 @@ X = normal(5, 3)
 @keras.saving.register_keras_serializable(package="tests")
 def soft(upstream, inputs, outputs):
     return upstream * ops.sigmoid(inputs)
-
-
-@keras.saving.register_keras_serializable(package="tests")
-def flipped(upstream, inputs, outputs):
-    return -upstream
 
 
 def spelt(kind):
