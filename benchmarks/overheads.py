@@ -56,4 +56,4 @@ if __name__ == "__main__":
     ]
     timing.race("`fit` step, MLP with J0", field, drawer(networks.mlp(), 128, classes(10)), 60)
     field = [dydx("plain", None), dydx("guided", "guided"), dydx("deconvnet", "deconvnet")]
-    timing.race("dy/dx, CNN", field, drawer(networks.cnn(), 256), 15)
+    timing.race("dy/dx, CNN", field, drawer(networks.cnn(), 256), 40)

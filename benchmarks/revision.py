@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import keras
@@ -69,9 +70,10 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", UserWarning)
     with tempfile.TemporaryDirectory() as folder:
         packages = {"kgrad": kgrad, sys.argv[1]: load(sys.argv[1], folder)}
-        print(timing.HEADER)
+        print(timing.settings(), timing.HEADER, sep="\n\n")
         for title, (enter, network, rows, targets, rounds) in CASES.items():
             field = [enter(network, name, package) for name, package in packages.items()]
             timing.race(title, field, drawer(network(), rows, targets), rounds)

@@ -55,7 +55,7 @@ def taps_by_layer(
                 f"{key!r}"
             )
         for place in found:
-            hook = _hook(rules[key], linear, f"layer '{place.path}'")
+            hook = _hook(rules[key], linear, f"layer '{place.path}'", bool(place.layer.weights))
             chosen[id(place.layer)] = call_tap(place.layer, hook)._replace(
                 around=True, overrides=True
             )
@@ -95,8 +95,11 @@ def _is_a(layer: keras.Layer, kind: type | ClassName) -> bool:
 
 
 def _hook(
-    override: Override, linear: bool, owner: str
+    override: Override, linear: bool, owner: str, has_weights: bool = False
 ) -> Callable[[Callable[..., Any], Sequence[Any]], Structure]:
+    if override == "guided" and not has_weights:  # The activation's own backward pass is fused.
+        guide = custom_gradient(_named(lambda own: (own, ops.relu), owner), linear=False)
+        return lambda call, args: guide(call(*args))
     rule = NAMED_RULES[override] if isinstance(override, str) else override
 
     def rerouted(inputs: Structure, own: Structure) -> tuple[Structure, Rule]:
@@ -107,9 +110,10 @@ def _hook(
 
         return own, grad
 
-    vars(rerouted)["_kgrad_owner"] = owner
     rerouted.__module__ = getattr(rule, "__module__", "")  # A user's rule is checked as any other.
-    reroute = custom_gradient(rerouted, linear=linear and not isinstance(override, str))
+    reroute = custom_gradient(
+        _named(rerouted, owner), linear=linear and not isinstance(override, str)
+    )
 
     def hook(call: Callable[..., Structure], args: Sequence[Any]) -> Structure:
         inputs = args[0] if len(args) == 1 else tuple(args)
@@ -118,3 +122,9 @@ def _hook(
         return reroute(inputs, call(*tree.map_structure(stopped, args)))
 
     return hook
+
+
+def _named(function: Callable[..., Any], owner: str) -> Callable[..., Any]:
+    """Errors about its rule will name `owner`."""
+    vars(function)["_kgrad_owner"] = owner
+    return function
