@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Comparison:
             # At a kink or a tie, two right answers can differ. A fault survives a nudge.
             with subject.moved(dict(enumerate(map(self._nudged, subject.values())))):
                 if all(np.isfinite(output).all() for output in self._forward(subject.inputs)):
-                    again = self._judge(suspects, self._pull(self._backward))
+                    again = self._judge(suspects, self._pull(self._backward), (3, 5, 7, 11, 13))
                     judged |= {position: row for position, row in again.items() if row.passed}
         return [found[position] or judged[position] for position in found]
 
@@ -110,7 +110,9 @@ class Comparison:
             faults.append(fault)
         return faults
 
-    def _judge(self, positions: list[int], claimed: list[np.ndarray]) -> dict[int, Finding]:
+    def _judge(
+        self, positions: list[int], claimed: list[np.ndarray], scales: Sequence[float] = (3,)
+    ) -> dict[int, Finding]:
         expected = noise = None
         if self._oracle is not None:
             opaque = contextlib.suppress(Exception)  # Autodiff cannot follow every forward pass.
@@ -118,7 +120,7 @@ class Comparison:
                 expected = self._pull(self._oracle)
                 noise = [np.abs(a - b) for a, b in zip(self._pull(self._oracle, 3.0), expected)]
         # Where a backward pass cancels large terms, another scale rounds differently.
-        again = self._pull(self._backward, 3.0)
+        again = [self._pull(self._backward, scale) for scale in scales]
         judged = {}
         for position in positions:
             gradient, sharp = claimed[position], None
@@ -129,7 +131,9 @@ class Comparison:
             if sharp is None or (sharp.passed and self._subject.reference is None):
                 # Autodiff also follows a foreign decorator's rule, so it cannot have the last word.
                 coarse = self._against_differences(
-                    position, gradient, np.abs(again[position] - gradient)
+                    position,
+                    gradient,
+                    np.max([np.abs(each[position] - gradient) for each in again], axis=0),
                 )
                 sharp = coarse if sharp is None or sharp.blunt or not coarse.passed else sharp
             judged[position] = sharp

@@ -90,6 +90,11 @@ class Overridden(Wrapper):
     def preprocess_samples(self, *data: Structure) -> Structure:
         return self.model.preprocess_samples(*data)
 
+    def build(self, input_shape: Structure) -> None:
+        # Left to its first call, it would keep the sizes that Keras makes up to infer shapes.
+        if isinstance(self.model, keras.Sequential) and not self.model.built:
+            self.model.build(input_shape)
+
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
         model = self.model if floats_of(inputs) else for_inputs(self.model, inputs, None)

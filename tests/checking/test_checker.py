@@ -212,3 +212,8 @@ def test_what_cannot_be_resolved_is_inconclusive():
     with pytest.warns(UserWarning, match=r"\['x'\] is inconclusive"):
         report = kgrad.check_gradients(rule, normal(4, 3))
     assert report.inconclusive == ["x"] and "inconclusive" in str(report)
+
+
+@pytest.mark.parametrize("name", ["Attention", "MultiHeadAttention"])
+def test_the_rounding_of_a_saturated_softmax_is_no_fault(name):
+    assert cases.check_stock_layer(name, 0, 1e3).passed
