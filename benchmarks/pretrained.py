@@ -59,26 +59,31 @@ def images():
         kgrad.gradient(task, photo, target="predicted", **options),
         attr.Saliency(forward).attribute(x, target, abs=False),
     )
-    # Near black, neighbours tie in max pooling, and rounding decides which one gets the gradient.
-    noise = np.random.default_rng(1).uniform(0, 255, photo.shape).astype("float32")
-    for name, start in (("noise", noise), ("black", 0 * noise)):
-        ours = kgrad.integrated_gradients(
-            task, photo, baseline=start, steps=STEPS, **options
-        ).values
-        theirs = attr.IntegratedGradients(forward).attribute(
-            x, torch.tensor(start), target, n_steps=STEPS
-        )
-        report(f"ResNet-18, integrated gradients from {name}", ours, theirs)
-    precise = torch_resnet({name: w.double() for name, w in weights_of(RESNET).items()}, features)
-    exact = attr.IntegratedGradients(lambda x: precise((x * scale + offset).permute(0, 3, 1, 2)))
-    exact = exact.attribute(x.double(), target=target, n_steps=STEPS, internal_batch_size=8)
-    report("the same, Captum in float32 from itself in float64", theirs.detach().numpy(), exact)
+    ours = kgrad.integrated_gradients(task, photo, steps=STEPS, **options).values
+    theirs = attr.IntegratedGradients(forward).attribute(x, target=target, n_steps=STEPS)
+    report("ResNet-18, integrated gradients", ours, theirs)
     coarse = attr.LayerGradCam(forward, features).attribute(x, target, relu_attributions=True)
     report(
         "ResNet-18, Grad-CAM",
         kgrad.grad_cam(task, photo, **options).values,
         attr.LayerAttribution.interpolate(coarse, (224, 224), "bilinear")[:, 0],
     )
+
+
+def images_in_float64():
+    """In float32, rounding flips a few of the ReLUs on the path, in Captum as in kgrad."""
+    task = keras_hub.models.ImageClassifier.from_preset(f"hf://{RESNET}", dtype="float64")
+    weights = {name: weight.double() for name, weight in weights_of(RESNET).items()}
+    network = torch_resnet(weights, torch.nn.Identity())
+    x = (
+        data.chelsea()[None, 40:264, 100:324] / 64
+        - 2
+        + np.random.default_rng(0).random((1, 224, 224, 3)) / 64
+    )
+    ours = kgrad.integrated_gradients(task, x, steps=STEPS, target=285, preprocess=False, verbose=0)
+    method = attr.IntegratedGradients(lambda x: network(x.permute(0, 3, 1, 2)))
+    theirs = method.attribute(torch.tensor(x), target=285, n_steps=STEPS, internal_batch_size=4)
+    report("the same in float64", ours.values, theirs)
 
 
 def texts():
@@ -113,4 +118,5 @@ def texts():
 if __name__ == "__main__":
     print("| result | relative difference from Captum |\n|---|--:|")
     images()
+    images_in_float64()
     texts()
