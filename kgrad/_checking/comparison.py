@@ -1,6 +1,7 @@
 """Judge the gradient of every tensor of a subject, at one order."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -236,6 +237,12 @@ class Comparison:
             ):
                 # Long steps pass over ripples, so they convict only a slope of the wrong sign.
                 return self._finding(position, "differences", error, math.inf, _BLUNT, True)
+            if (
+                allowed < error <= allowed + self._residue * count
+                and abs(slope.value) < abs(stated) / 4
+            ):
+                # Behind a saturated unit, a rule's rounding can be all that there is of it.
+                return self._finding(position, "differences", error, math.inf, _BLUNT, True)
             if error > allowed:
                 note = f"slope {stated:.4g} along a test direction, measured {slope.value:.4g}"
                 return self._finding(position, "differences", error, allowed, note)
@@ -263,15 +270,17 @@ class Comparison:
         size = np.where(values == 0, min(magnitude(values), 1.0), np.abs(values))
         return values + _NUDGE * size * self._random.uniform(-1, 1, values.shape)
 
-    def _floor(self, position: int) -> np.ndarray:
-        """What rounding may leave of each gradient that should be zero, as in `1 - y**2` at 1."""
+    @functools.cached_property
+    def _residue(self) -> float:
+        """What rounding may leave of a gradient that should be zero, as in `1 - y**2` at 1."""
         outputs = max(float(np.abs(output).max(initial=0)) for output in self._outputs)
         upstream = max(magnitude(upstream) for upstream in self.upstreams)
-        # A large entry moves the output far even with a small gradient.
-        sizes = np.maximum(
-            _by_column(np.abs(self._subject.get(position).astype("float64"))) / 16, 1
-        )
-        return 16 * self._subject.epsilon * upstream * min(outputs, 1.0) / sizes
+        return 16 * self._subject.epsilon * upstream * min(outputs, 1.0)
+
+    def _floor(self, position: int) -> np.ndarray:
+        """The gradient that counts as zero. A large entry moves the output far with a small one."""
+        sizes = _by_column(np.abs(self._subject.get(position).astype("float64")))
+        return self._residue / np.maximum(sizes / 16, 1)
 
 
 def _by_column(values: np.ndarray) -> np.ndarray:

@@ -214,6 +214,8 @@ def test_what_cannot_be_resolved_is_inconclusive():
     assert report.inconclusive == ["x"] and "inconclusive" in str(report)
 
 
-@pytest.mark.parametrize("name", ["Attention", "MultiHeadAttention"])
-def test_the_rounding_of_a_saturated_softmax_is_no_fault(name):
-    assert cases.check_stock_layer(name, 0, 1e3).passed
+@pytest.mark.parametrize(
+    ("name", "seed"), [("Attention", 0), ("MultiHeadAttention", 0), ("Dense", 1), ("SimpleRNN", 1)]
+)
+def test_the_rounding_behind_a_saturated_unit_is_no_fault(name, seed):
+    assert cases.check_stock_layer(name, seed, 1e3).passed
