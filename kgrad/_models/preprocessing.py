@@ -62,8 +62,8 @@ def setting_for(model: keras.Layer, preprocess: bool | None) -> bool | None:
 def is_text(x: Data) -> bool:
     while isinstance(x, list | tuple) and x:
         x = x[0]
-    if hasattr(x, "iloc"):
-        x = x.to_numpy()
+    if hasattr(x, "iloc"):  # A table is no text, though its first column may be.
+        return x.shape[1:] in ((), (1,)) and is_text(x.iloc[:1].to_numpy())
     if isinstance(x, np.ndarray):
         return bool(x.size) and isinstance(x.flat[0], str | bytes)
     return isinstance(x, str | bytes) or getattr(getattr(x, "dtype", None), "name", "") == "string"
@@ -117,9 +117,8 @@ def for_inputs(model: keras.Layer, x: Structure, preprocess: bool | None) -> ker
     """The function of the arrays or tensors `x`: the model, or the model after its preprocessor."""
     if preprocess is False or preprocessor_of(model) is None or isinstance(model, Preprocessed):
         return model
-    if tokenizer_of(model) is not None or tree.is_nested(
-        x
-    ):  # Text is tokenised before it gets here.
+    # Text is tokenised before it gets here.
+    if tokenizer_of(model) is not None or tree.is_nested(x):
         return model
     declared = tree.flatten(declared_inputs(model))[0]
     if preprocess is None and is_float(x):

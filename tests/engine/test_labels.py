@@ -9,7 +9,7 @@ from keras import layers
 import kgrad
 from tests.helpers.assertions import close
 from tests.helpers.data import normal
-from tests.helpers.models import square
+from tests.helpers.models import square, two_inputs
 
 FRAME = pd.DataFrame({"age": [50.0, 60.0], "dose": [3.0, 4.0]}, index=["ann", "bo"])
 SHARES = np.array([[10, 2], [20, 3]])
@@ -80,3 +80,8 @@ def test_one_value_for_each_channel(data_format):
     close(result.values, (x - spread) / 9)
     close(result.scores, result.values.sum(-1 if data_format == "channels_last" else 1))
     close(kgrad.ops.gradient(lambda v: v * 1, x, channels), np.broadcast_to(channels, x.shape))
+
+
+def test_a_column_of_text_that_the_model_does_not_read_may_come_first():
+    frame = pd.DataFrame({"name": ["ann", "bo"], "z": [1.0, 2.0], "a": [3.0, 4.0]})
+    close(kgrad.gradient(two_inputs(), frame), {"z": np.full((2, 1), 3), "a": np.ones((2, 1))})
