@@ -24,15 +24,12 @@ def upstreams_at(
 ) -> dict[keras.Layer, Calls]:
     """The calls of those `owners` whose calls can all be reached, for the sum of `values()`."""
     rows = next(leaf.shape[0] for leaf in tree.flatten(x) if leaf is not None)
-    owners = [
-        layer
-        for layer in owners
-        if all(
-            p.repeated_by is None or isinstance(p.repeated_by, layers.TimeDistributed)
-            for p in places(model)
-            if p.layer is layer
-        )
-    ]
+    looped = {
+        p.layer
+        for p in places(model)
+        if not isinstance(p.repeated_by, layers.TimeDistributed | None)
+    }
+    owners = [layer for layer in owners if layer not in looped]
     order: list[tuple[keras.Layer, Shape]] = []
     inputs: dict[keras.Layer, list[Tensor]] = collections.defaultdict(list)
     lost: set[keras.Layer] = set()

@@ -23,7 +23,7 @@ def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
         names = [name for name in ("x", "y", "sample_weight") if name in signature.parameters]
         with contextlib.ExitStack() as stack:
             for penalty in self.regularizers:
-                stack.enter_context(penalty._reading(given.get("x")))
+                penalty._note_columns(given.get("x"))
             given.update(zip(names, self._tokenized(*map(given.get, names))))
             if (held_out := given.get("validation_data")) is not None:
                 listed = isinstance(held_out, tuple | list)

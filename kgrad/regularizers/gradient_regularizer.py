@@ -1,6 +1,5 @@
 """The base class of the penalties."""
 
-import contextlib
 import dataclasses
 import re
 from typing import Any, Self
@@ -102,11 +101,11 @@ class GradientRegularizer(FactorLayer):
         require_built(inner)
         if tokenizes(inner, x, setting_for(model, self.preprocess)):
             x, y, sample_weight = tokenized(inner, x, y, sample_weight)
-        with self._reading(x):
-            function, x = self._prepare(model, as_arrays(inner, x) if hasattr(x, "columns") else x)
-            shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
-            y, sample_weight = targets_for(function.model, x, y, sample_weight)
-            return self._value(shared, function, DataLoss(y, loss), sample_weight)
+        self._note_columns(x)
+        function, x = self._prepare(model, as_arrays(inner, x) if hasattr(x, "columns") else x)
+        shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
+        y, sample_weight = targets_for(function.model, x, y, sample_weight)
+        return self._value(shared, function, DataLoss(y, loss), sample_weight)
 
     def get_config(self) -> Config:
         return {**super().get_config(), **self._selection().get_config()}
@@ -121,9 +120,8 @@ class GradientRegularizer(FactorLayer):
     def _selection(self) -> Selection:
         return Selection.of(self.target, self.output_key, self.wrt, self.logits, self.preprocess)
 
-    def _reading(self, x: Data) -> contextlib.AbstractContextManager[None]:
-        """Within this, the data is `x`, for a penalty that goes by the names of its columns."""
-        return contextlib.nullcontext()
+    def _note_columns(self, x: Data) -> None:
+        """For a penalty that goes by the names of the data's columns."""
 
     def _prepare(self, model: keras.Layer, x: Structure) -> tuple[ModelFunction, Structure]:
         """The model as this penalty sees it, and `x` as its tensors."""

@@ -1,8 +1,7 @@
 """A soft monotonicity constraint."""
 
-import contextlib
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -69,24 +68,18 @@ class Monotonic(GradientRegularizer):
         named = {"feature_names": list(self.feature_names)} if self.feature_names else {}
         return {**super().get_config(), **features, **named}
 
-    @contextlib.contextmanager
-    def _reading(self, x: Data) -> Iterator[None]:
-        if hasattr(x, "columns") and any(
-            isinstance(f, str) for f in self.increasing + self.decreasing
-        ):
-            names = list(map(str, x.columns))
-            if (
-                self.feature_names
-                and list(self.feature_names) != names
-                and len(names) == len(self.feature_names)
-                and set(names) == set(self.feature_names)
-            ):
-                raise ValueError(
-                    f"A model reads a DataFrame by position, so its columns must stay in the order "
-                    f"{list(self.feature_names)}. Reorder them. Received: {names}"
-                )
-            self.feature_names = self.feature_names or names
-        yield
+    def _note_columns(self, x: Data) -> None:
+        features = self.increasing + self.decreasing
+        if not hasattr(x, "columns") or not any(isinstance(each, str) for each in features):
+            return
+        names = list(map(str, x.columns))
+        known = list(self.feature_names or names)
+        if known != names and len(known) == len(names) and set(known) == set(names):
+            raise ValueError(
+                "A model reads a DataFrame by position, so its columns must stay in the order "
+                f"{known}. Reorder them. Received: {names}"
+            )
+        self.feature_names = self.feature_names or names
 
     def _slopes(self, gradients: dict[str, Tensor], feature: int | str) -> Tensor:
         if isinstance(feature, str) and feature in gradients:
