@@ -78,17 +78,20 @@ def grad_cam(
         return features.arrange(value if features.by_frame else {features.names[0]: value})
 
     def kernel(batch: Batch) -> Structure:
-        point, run = function.open(batch.x)
+        point, run = query.open(batch.x)
 
-        def score(value: Structure) -> tuple[Tensor, Tensor]:
-            y, head = function.pick(run(value))
+        def score(value: Structure) -> tuple[Tensor, Structure]:
+            forward = run(value)
+            y, head = function.pick(forward)
             chosen = function.target.choose(y, head, batch.indices)
-            return function.target.scalar(y, chosen), class_of(y, head, chosen)
+            maps = arranged(point if forward.point is None else forward.point)
+            return function.target.scalar(y, chosen), (maps, class_of(y, head, chosen))
 
         linearized = Linearization(score, point, half=uses_dtype(query.model, "float16"))
         gradient = arranged(linearized.like_x(linearized.pull([ops.ones_like(linearized.y)])))
         weights = ops.mean(gradient, tuple(range(1, len(gradient.shape) - 1)), keepdims=True)
-        return ops.relu(ops.sum(weights * arranged(point), -1)), linearized.aux
+        maps, classes = linearized.aux
+        return ops.relu(ops.sum(weights * maps, -1)), classes
 
     def size_of(x: Structure) -> list[int]:
         return [tree.flatten(x)[features.source].shape[axis] for axis in features.axes]

@@ -1,6 +1,7 @@
 """Integrated gradients (Sundararajan, Taly and Yan, 2017)."""
 
 import functools
+import itertools
 import warnings
 
 import keras
@@ -11,14 +12,15 @@ from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.baselines import NO_BASELINE, baseline_of
 from kgrad._attributions.explaining import Explanation
 from kgrad._attributions.quadrature import gauss_legendre
-from kgrad._attributions.sampling import Neighbourhood, plan
+from kgrad._attributions.sampling import Neighbourhood, over_groups, plan
 from kgrad._attributions.text import trimmer
+from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Batch, Step
+from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
 from kgrad._engine.survey import dry_run
 from kgrad._models.arrays import padded_to
@@ -87,26 +89,27 @@ def integrated_gradients(
     alphas = np.pad(alphas, (0, spare), "edge").astype(dtype).reshape(-1, group)
     weights = np.pad(weights, (0, spare)).astype(dtype).reshape(-1, group)
 
-    def kernel(batch: Batch) -> Structure:
-        alphas, weights = batch.shared
-        around = Neighbourhood(query, batch, skip_affine=True)
-        begins = around.leaves_at(batch.argument) if is_data else batch.argument
-        origin = around.enter(begins)
+    def begins_of(around: Neighbourhood) -> list[Tensor]:
+        return around.leaves_at(around.batch.argument) if is_data else around.batch.argument
+
+    def at_ends(around: Neighbourhood) -> Structure:
+        begin = around.value_at(around.enter(begins_of(around)))
+        return around.value, begin, around.explained_class
+
+    def along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor) -> Structure:
+        begins = begins_of(around)
         path = [
             begin + ops.reshape(alphas, (-1, *[1] * len(end.shape))) * (end - begin)
-            for begin, end in zip(origin, around.center)
+            for begin, end in zip(around.enter(begins), around.center)
         ]
         gradients = around.leave(around.mean_gradient(path, weights))
         shares = [g * (end - begin) for g, end, begin in zip(gradients, around.leaves, begins)]
-        totals = [sum(sum_rows(f(share)) for share in shares) for f in (lambda s: s, ops.abs)]
-        return shares, totals, (around.value, around.value_at(origin), around.explained_class)
+        return shares, [sum(sum_rows(f(share)) for share in shares) for f in (lambda s: s, ops.abs)]
 
     errors: list[np.ndarray] = []
 
-    def integrate(step: Step) -> Structure:
-        shares, totals, (end, begin, classes) = step.run(alphas[0], weights[0])
-        for pair in zip(alphas[1:], weights[1:]):
-            shares, totals = tree.map_structure(np.add, (shares, totals), step.run(*pair)[:2])
+    def integrate(ends: Structure, sums: Structure) -> Structure:
+        (end, begin, classes), (shares, totals) = ends, sums
         delta = totals[0] - (end - begin)
         # Where the shares cancel, or the target is large, a small change is no yardstick.
         scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
@@ -121,9 +124,17 @@ def integrated_gradients(
     def edit(batch: Batch) -> Batch:
         return trim(query.noting(batch)) if trim else query.noting(batch)
 
-    results = map(
-        integrate, query.steps(("integrated", is_data), kernel, rows, start, width=steps, edit=edit)
+    found = over_groups(
+        query,
+        ("integrated", is_data),
+        at_ends,
+        along_path,
+        lambda _: zip(alphas, weights),
+        functools.partial(query.steps, rows=rows, argument=start, width=steps, edit=edit),
+        one_group=group == steps,
+        skip_affine=True,
     )
+    results = itertools.starmap(integrate, found)
     values, delta, classes = query.collect("integrated gradient", results, query.survey.point_size)
     check_id_columns(query, values)
     if inexact := sum(errors):

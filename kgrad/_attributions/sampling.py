@@ -1,8 +1,11 @@
 """Weighted means of the gradient over many points per row, in groups that fit in memory."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Self
 
+import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor
@@ -10,7 +13,8 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Structure
-from kgrad._engine.loop import Batch
+from kgrad._engine.data import resize_rows
+from kgrad._engine.loop import Batch, Kernel, Step
 from kgrad._engine.memory import rows_within_budget
 from kgrad._engine.query import Query
 from kgrad._engine.survey import Survey
@@ -30,6 +34,43 @@ def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tup
     return max(1, capacity // group), group
 
 
+def over_groups(
+    query: Query,
+    key: Hashable,
+    at_data: Callable[["Neighbourhood"], Structure],
+    at_points: Callable[..., Structure],
+    groups: Callable[[Step], Iterable[Sequence[np.ndarray]]],
+    steps: Callable[[Hashable, Kernel], Iterator[Step]],
+    *,
+    one_group: bool,
+    skip_affine: bool = False,
+) -> Iterator[tuple[Structure, Structure]]:
+    """For each batch, `at_data(around)`, and `at_points(around, *group)` summed over `groups`."""
+
+    def together(batch: Batch) -> Structure:
+        around = Neighbourhood(query, batch, skip_affine).settle()
+        return at_data(around), at_points(around, *batch.shared)
+
+    def once(batch: Batch) -> Structure:
+        around = Neighbourhood(query, batch, skip_affine).settle()
+        return at_data(around), around.chosen
+
+    def each(batch: Batch) -> Structure:
+        chosen, *group = batch.shared
+        return at_points(Neighbourhood(query, batch, skip_affine, chosen), *group)
+
+    for step in steps((key, one_group), together if one_group else each):
+        if one_group:
+            (group,) = groups(step)
+            yield step.run(*group)
+            continue
+        found, chosen = dataclasses.replace(
+            step, program=query.program((key, "once")), kernel=once
+        ).run()
+        parts = (step.run(resize_rows(chosen, step.padded_rows), *group) for group in groups(step))
+        yield found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
+
+
 class Neighbourhood:
     """The target of one batch as a function of the leaves that have a derivative.
 
@@ -37,14 +78,16 @@ class Neighbourhood:
     that layer: `enter` maps leaves there, and `leave` maps gradients back.
     """
 
-    def __init__(self, query: Query, batch: Batch, *, skip_affine: bool = False) -> None:
-        self._function, self._x = query.function, batch.x
+    def __init__(
+        self, query: Query, batch: Batch, skip_affine: bool, chosen: Tensor | None = None
+    ) -> None:
+        self._function, self.batch, self.chosen = query.function, batch, chosen
         specs = tree.flatten(query.survey.point)
         self._positions = [position for position, spec in enumerate(specs) if spec is not None]
         self._split = None
         if skip_affine and query.function.wrt is None:
             self._split = LeadingAffine.of(query.model, batch.x)
-        point = batch.x if self._split else self._function.open(batch.x)[0]
+        self._point = point = batch.x if self._split else self._function.open(batch.x)[0]
         #: The value of each leaf at the data.
         self.leaves = [at_least_float32(tree.flatten(point)[at]) for at in self._positions]
         self.center = self.leaves
@@ -52,11 +95,14 @@ class Neighbourhood:
             split = self._split
             self._affine = Linearization(lambda x: (split.affine(x), None), batch.x)
             self.center = [self._affine.y]
+
+    def settle(self) -> Self:
+        """Run the model at the data. What is "predicted" there holds for every other point."""
         y, head = self._function.pick(self._runner(1)(self.center))
-        # "predicted" is settled here, and then holds for every other point.
-        self._chosen = query.function.target.choose(y, head, batch.indices)
-        self.explained_class = class_of(y, head, self._chosen)
-        self.value = query.function.target.scalar(y, self._chosen)
+        self.chosen = self._function.target.choose(y, head, self.batch.indices)
+        self.explained_class = class_of(y, head, self.chosen)
+        self.value = self._function.target.scalar(y, self.chosen)
+        return self
 
     def enter(self, leaves: list[Tensor]) -> list[Tensor]:
         return [self._split.affine(leaves[0])] if self._split else leaves
@@ -71,13 +117,13 @@ class Neighbourhood:
 
     def value_at(self, point: list[Tensor]) -> Tensor:
         return self._function.target.scalar(
-            self._function.pick(self._runner(1)(point))[0], self._chosen
+            self._function.pick(self._runner(1)(point))[0], self.chosen
         )
 
     def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
         """`points` are `(group, rows, ...)`, and `weights` `(group,)`."""
         group = weights.shape[0]
-        run, chosen = self._runner(group), _tile(self._chosen, group)
+        run, chosen = self._runner(group), _tile(self.chosen, group)
         linearized = Linearization(
             lambda leaves: (
                 self._function.target.scalar(self._function.pick(run(leaves))[0], chosen),
@@ -95,7 +141,8 @@ class Neighbourhood:
     def _runner(self, copies: int) -> Callable[[list[Tensor]], ForwardPass]:
         if split := self._split:
             return lambda z: self._function.watch(functools.partial(split.rest, z[0], False))
-        point, run = self._function.open(tree.map_structure(lambda x: _tile(x, copies), self._x))
+        x, known = tree.map_structure(lambda each: _tile(each, copies), (self.batch.x, self._point))
+        point, run = self._function.open(x, known=known)
         return lambda leaves: run(replace_leaves(point, self._positions, leaves))
 
 

@@ -1,18 +1,21 @@
 """SmoothGrad (Smilkov and others, 2017)."""
 
+import functools
+from collections.abc import Iterator
+
 import keras
 import numpy as np
 from keras import ops
 
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.explaining import Explanation
-from kgrad._attributions.sampling import Neighbourhood, plan
+from kgrad._attributions.sampling import Neighbourhood, over_groups, plan
 from kgrad._backend import Tensor
 from kgrad._core.tensors import as_matrix, split_axis
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Batch, Step
+from kgrad._engine.loop import Step
 from kgrad._models.selection import Selection
 from kgrad._settings.arguments import require_count, require_number
 
@@ -61,30 +64,31 @@ def smoothgrad(
     dtype = query.dtype
     entropy = np.random.randint(2**31) if seed is None else require_count("seed", seed, minimum=0)
 
-    def kernel(batch: Batch) -> Structure:
-        draws, weights = batch.shared
-        around = Neighbourhood(query, batch)
+    def at_noisy_points(around: Neighbourhood, draws: Tensor, weights: Tensor) -> Structure:
         offsets = split_axis(draws, 2, around.leaves)
         points = [leaf + offset * _range(leaf) for leaf, offset in zip(around.leaves, offsets)]
-        return around.mean_gradient(points, weights), around.explained_class
+        return around.mean_gradient(points, weights)
 
-    def average(step: Step) -> Structure:
+    def draws_for(step: Step) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         # A generator for each row, so that its noise is the same however the rows are batched.
         sources = [np.random.default_rng([entropy, step.start + row]) for row in range(step.rows)]
         size = query.survey_of(step.batch.x).point_size
-        parts: list[np.ndarray] = []
         for done in range(0, samples, group):
             draws = np.zeros((group, step.padded_rows, size), dtype)
             for row, source in enumerate(sources):
                 draws[:, row] = noise * source.standard_normal((group, size), "float32")
-            weights = (np.arange(done, done + group) < samples).astype(dtype) / samples
-            part, classes = step.run(draws, weights)
-            parts = [np.add(*pair) for pair in zip(parts, part)] if parts else part
-        return query.like_point(parts), classes
+            yield draws, (np.arange(done, done + group) < samples).astype(dtype) / samples
 
-    results = map(
-        average, query.steps("smoothgrad", kernel, rows, width=samples, edit=query.noting)
+    found = over_groups(
+        query,
+        "smoothgrad",
+        lambda around: around.explained_class,
+        at_noisy_points,
+        draws_for,
+        functools.partial(query.steps, rows=rows, width=samples, edit=query.noting),
+        one_group=group == samples,
     )
+    results = ((query.like_point(means), classes) for classes, means in found)
     name = "smoothed gradient" if noise else "gradient"
     values, classes = query.collect(name, results, query.survey.point_size)
     check_id_columns(query, values)

@@ -46,11 +46,11 @@ class Backend(abc.ABC):
         """Stack `fn(i)` for i below `count`, `chunk` at a time. `fn` only calls pullbacks."""
 
     @abc.abstractmethod
-    def program(self, jit: bool) -> Program:
+    def program(self, jit: bool | None) -> Program:
         """Return `run(fn, variables, arrays)`, which computes `fn(arrays)` and changes no state.
 
         It traces `fn` once per set of shapes and keeps no reference to it, so a cached program
-        does not keep a model alive.
+        does not keep a model alive. With a `jit` of `None` the back end chooses.
         """
 
     @abc.abstractmethod

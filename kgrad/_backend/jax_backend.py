@@ -120,13 +120,13 @@ class JaxBackend(Backend):
         except NotImplementedError:  # A primitive with no batching rule.
             return jax.lax.map(fn, indices)
 
-    def program(self, jit: bool) -> Program:
+    def program(self, jit: bool | None) -> Program:
         def stateless(values: list[Tensor], arrays: list[Tensor]) -> Any:
             fn, variables = _thread.subject
             with Scope(zip(variables, values)):
                 return fn([jnp.asarray(array) for array in arrays])
 
-        compiled = jax.jit(stateless) if jit else stateless
+        compiled = stateless if jit is False else jax.jit(stateless)
 
         def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
             _thread.subject = fn, variables

@@ -222,3 +222,9 @@ def float64_is_honoured() -> bool:
     if keras.backend.result_type("float64", "float64") != "float64":
         return False
     return "float64" in str(keras.ops.add(*[keras.ops.ones((), "float64")] * 2).dtype)
+
+
+def graph_steps(model: keras.Function) -> list[tuple[keras.Operation, list[Tensor], list[Tensor]]]:
+    """Each call in a Functional graph: what is called, its symbolic inputs, and its outputs."""
+    nodes = [node for nodes in model._nodes_by_depth.values() for node in nodes]
+    return [(node.operation, node.input_tensors, node.outputs) for node in nodes]

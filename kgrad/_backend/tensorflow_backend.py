@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kgrad._backend import tensorflow_dataflow, tensorflow_gradients
+from kgrad._backend import tensorflow_dataflow, tensorflow_gradients, tensorflow_xla
 from kgrad._backend import tensorflow_internals as internals
 from kgrad._backend.interface import (
     Backend,
@@ -105,7 +105,7 @@ class TensorFlowBackend(Backend):
             return unrolled()  # XLA cannot differentiate a loop around a recurrent layer's loop.
         return _loop(fn, count)
 
-    def program(self, jit: bool) -> Program:
+    def program(self, jit: bool | None) -> Program:
         graphs: dict[Any, Any] = {}
 
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
@@ -113,13 +113,16 @@ class TensorFlowBackend(Backend):
                 with Scope():
                     return fn(list(tensors))
 
-            # `convert_to_tensor` would make a spare copy, lest the array change later.
-            tensors = [tf.raw_ops.Identity(input=array) for array in arrays]
+            tensors = list(map(_as_tensor, arrays))
             key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
             if key not in graphs:
-                function = tf.function(stateless, autograph=False, jit_compile=jit)
-                graphs[key] = function.get_concrete_function(*tensors)
-                internals.release_rules(graphs[key].graph)
+                if jit is None:
+                    graph, graphs[key] = tensorflow_xla.compile_as_suits(stateless, tensors)
+                else:
+                    function = tf.function(stateless, autograph=False, jit_compile=jit)
+                    graphs[key] = function.get_concrete_function(*tensors)
+                    graph = graphs[key].graph
+                internals.release_rules(graph)
             return graphs[key](*tensors)
 
         return run
@@ -135,6 +138,9 @@ class TensorFlowBackend(Backend):
             tf.nest.map_structure(_concatenate_replicas, *local_results(step)) for step in steps
         ]
         return batches, (iter(steps),)
+
+    def batch_budget(self) -> int:
+        return 2**26
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)
@@ -228,6 +234,12 @@ class TensorFlowBackend(Backend):
 
     def replica_count(self) -> int:
         return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _as_tensor(array: Any) -> Tensor:
+    """`convert_to_tensor` is the quicker call, but makes a spare copy lest the array change."""
+    small = getattr(array, "nbytes", 0) < 2**17
+    return tf.convert_to_tensor(array) if small else tf.raw_ops.Identity(input=array)
 
 
 def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:

@@ -115,3 +115,12 @@ def is_recomputed(value: object) -> bool:
     """Whether `value` came from `tf.recompute_grad`."""
     inner = getattr(value, "__dict__", {}).get("_f")
     return inspect.isfunction(inner) and inner.__code__.co_qualname.startswith("recompute_grad.")
+
+
+@functools.cache
+def has_plain_cpu_kernels() -> bool:
+    """Whether convolutions run in TensorFlow's own CPU code: with no GPU, and oneDNN off."""
+    with contextlib.suppress(NotImplementedError):
+        one_dnn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", "tune")
+        return not one_dnn() and not tf.config.list_physical_devices("GPU")
+    return False

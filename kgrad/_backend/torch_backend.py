@@ -93,7 +93,7 @@ class TorchBackend(Backend):
                 pass  # An error that is not about vectorising comes again below.
         return torch.stack([fn(index) for index in indices])
 
-    def program(self, jit: bool) -> Program:
+    def program(self, jit: bool | None) -> Program:
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
             # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
             gc.collect(1)

@@ -67,6 +67,8 @@ def split_axis(tensor: Tensor, axis: int, like: Sequence[Tensor]) -> list[Tensor
 
 def flat_matmul(tensor: Tensor, matrix: Tensor) -> Tensor:
     """`tensor @ matrix` as one product of matrices, whose gradient XLA computes much faster."""
+    if len(tensor.shape) == 2:
+        return ops.matmul(tensor, matrix)
     product = ops.matmul(ops.reshape(tensor, (-1, matrix.shape[0])), matrix)
     return ops.reshape(product, (*ops.shape(tensor)[:-1], matrix.shape[1]))
 

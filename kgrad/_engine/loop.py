@@ -49,7 +49,7 @@ class Step:
     #: Variables that are to read as the earlier batches left them.
     state: Sequence[tuple[keras.Variable, np.ndarray]] = ()
 
-    def run(self, *shared: np.ndarray) -> Structure:
+    def run(self, *shared: np.ndarray | None) -> Structure:
         """The kernel's result as NumPy arrays, without the rows of the padding."""
         layout = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
         leaves = tree.flatten(layout)

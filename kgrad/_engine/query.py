@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
@@ -27,7 +28,7 @@ from kgrad._engine.sizes import Sizes
 from kgrad._engine.survey import Survey, intake_of, take_survey
 from kgrad._models.arrays import narrowed, warn_if_rounded
 from kgrad._models.cache import Entry, ModelCache, cache_of, function_key
-from kgrad._models.function import ModelFunction
+from kgrad._models.function import ForwardPass, ModelFunction
 from kgrad._models.inputs import declares_float64, float_dtype
 from kgrad._models.layer_tree import require_built, require_honest_precision, require_layer
 from kgrad._models.preprocessing import setting_for
@@ -37,6 +38,8 @@ from kgrad._operators.function_at_point import FunctionAtPoint
 
 # That of `predict`, which says what a model computes if the batch matters to it.
 _PREDICT_BATCH_SIZE = 32
+# A row's products with this many weights take about as long as one of its activations.
+_WEIGHTS_PER_ACTIVATION = 8
 
 
 #: Values for each row: given, or made from a batch's inputs and the number of its first row.
@@ -169,9 +172,21 @@ class Query:
             self.source.check_growth(collector.nbytes)
         return collector.result(what)
 
+    def open(self, x: Structure) -> tuple[Structure, Callable[[Structure], ForwardPass]]:
+        """In a kernel, `ModelFunction.open` for derivatives: the point may be a zero change."""
+        specs = self.survey_of(x).point
+        sites = self.function.sites(x)
+        if not sites or not all(site.place for site in sites) or None in tree.flatten(specs):
+            return self.function.open(x)
+        rows = count_rows(x)
+        zeros = tree.map_structure(lambda spec: ops.zeros((rows, *spec.shape), spec.dtype), specs)
+        return zeros, functools.partial(self.function.shifted, x)
+
     def at(self, batch: Batch, *, sums: bool = False) -> FunctionAtPoint:
         """In a kernel, the target as a function of the batch's point."""
-        return FunctionAtPoint.of_model(self.function, batch.x, indices=batch.indices, sums=sums)
+        return FunctionAtPoint.of_model(
+            self.function, batch.x, indices=batch.indices, sums=sums, opened=self.open(batch.x)
+        )
 
     def program(self, key: Hashable) -> Program:
         """The one for the kernel whose code `key` identifies."""
@@ -212,9 +227,9 @@ class Query:
         size, known_rows = self._batch_size(rows), self.source.rows
 
         def sizes(batch: Batch, count: int, start: int) -> Iterable[int]:
+            activations = self.survey_of(batch.x).activations
             if not self.is_free:
                 return [self._bound_size(count)]
-            activations = self.survey_of(batch.x).activations
             # Longer rows than the first need a smaller batch.
             limit = (
                 rows
@@ -223,7 +238,8 @@ class Query:
             )
             if not native.compiles:
                 return [min(limit, count - done) for done in range(0, count, limit)]
-            return compiled[layout_of(batch.x)].split(count, limit, start, activations * width)
+            cost = (activations + self.survey.weights // _WEIGHTS_PER_ACTIVATION) * width
+            return compiled[layout_of(batch.x)].split(count, limit, start, cost)
 
         state: list[tuple[keras.Variable, np.ndarray]] = [
             (v, v.numpy()) for v in self.intake.behaviour.carried

@@ -75,6 +75,10 @@ class Survey:
     def point_specs(self) -> list[RowSpec]:
         return [spec for spec in tree.flatten(self.point) if spec is not None]
 
+    @functools.cached_property
+    def weights(self) -> int:
+        return sum(math.prod(variable.shape) for variable in self.variables)
+
     @property
     def point_size(self) -> int:
         return sum(spec.size for spec in self.point_specs)

@@ -10,8 +10,9 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor
+from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.structures import describe, floats_of, replace_leaves
+from kgrad._core.structures import describe, floats_of, replace_leaves, widened
 from kgrad._core.taps import tapped
 from kgrad._core.tensors import as_matrix, is_float, static_size
 from kgrad._core.types import Structure
@@ -36,6 +37,8 @@ class ForwardPass(NamedTuple):
     outputs: Structure
     #: The head of each leaf of `outputs`.
     heads: list[Head]
+    #: After `ModelFunction.shifted`, the value of `wrt`.
+    point: Structure = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,30 +118,33 @@ class ModelFunction:
         self.chosen_behaviour.require_own_rows(self.model, what)
 
     def open(
-        self, x: Structure, training: bool | None = False
+        self, x: Structure, training: bool | None = False, *, known: Structure = None
     ) -> tuple[Structure, Callable[[Structure], ForwardPass]]:
-        """Return the value of `wrt` at `x`, and the model as a function of that value."""
+        """Return the value of `wrt` at `x`, and the model as a function of that value.
+
+        To find the value, the model runs as far as `wrt`, unless it is `known`.
+        """
         sites = self.sites(x)
         if not sites:
             return x, functools.partial(self.run, training=training)
         at_inputs = {site.name: site.position for site in sites if site.position is not None}
         inner = [site for site in sites if site.place]
         start = {name: tree.flatten(x)[position] for name, position in at_inputs.items()}
-        if inner:
+        if known is not None:
+            start = self._by_name(known)
+        elif inner:
             with self._plain_layers():
                 start |= capture(inner, lambda: call_model(self.model, x, training))
 
         def run(value: Structure) -> ForwardPass:
-            values = {self.wrt: value} if isinstance(self.wrt, str) else value
+            values = self._by_name(value)
 
             def substitute(site: Site, result: Structure) -> Structure:
                 if (
                     len(sites) > 1
                 ):  # As a change, so that a site before this one keeps its way through.
                     return tree.map_structure(_changed, result, values[site.name], start[site.name])
-                # Rules that ran before this layer are not on the way.
-                for trace in running.traces[-1:]:
-                    trace.nonlinear_rules.clear()
+                _forget_earlier_rules()
                 return tree.map_structure(in_place_of, result, values[site.name])
 
             with intercepted(inner, substitute):
@@ -146,10 +152,21 @@ class ModelFunction:
                     replace_leaves(x, at_inputs.values(), map(values.get, at_inputs)), training
                 )
 
-        names = self.wrt or ()
-        return start[names] if isinstance(names, str) else {
-            name: start[name] for name in names
-        }, run
+        return self._as_point(start), run
+
+    def shifted(self, x: Structure, change: Structure) -> ForwardPass:
+        """Inference with `change` added to the layers that `wrt` names, in a single pass."""
+        sites, changes, found = self.sites(x), self._by_name(change), {}
+
+        def shift(site: Site, result: Structure) -> Structure:
+            if len(sites) == 1:
+                _forget_earlier_rules()
+            found[site.name] = widened(result)
+            return tree.map_structure(_plus, result, changes[site.name])
+
+        with intercepted(sites, shift):
+            run = self.run(x)
+        return run._replace(point=self._as_point(found))
 
     def run(self, x: Structure, training: bool | None = False) -> ForwardPass:
         return self.watch(functools.partial(call_model, self.model, x, training))
@@ -211,6 +228,13 @@ class ModelFunction:
             f"`output`. Received: output={output!r}"
         )
 
+    def _by_name(self, point: Structure) -> dict[str, Structure]:
+        return {self.wrt: point} if isinstance(self.wrt, str) else point
+
+    def _as_point(self, by_name: dict[str, Structure]) -> Structure:
+        names = self.wrt or ()
+        return by_name[names] if isinstance(names, str) else {name: by_name[name] for name in names}
+
     def _takes_all(self, count: int) -> bool:
         return self.spans_outputs and self.selection.output is None and count > 1
 
@@ -225,5 +249,15 @@ class ModelFunction:
             yield
 
 
+def _forget_earlier_rules() -> None:
+    """Those that ran before the layer that is differentiated are not on the way."""
+    for trace in running.traces[-1:]:
+        trace.nonlinear_rules.clear()
+
+
 def _changed(old: Tensor, new: Tensor, start: Tensor) -> Tensor:
-    return in_place_of(old, old + ops.cast(new - start, old.dtype)) if is_float(old) else old
+    return _plus(old, new - start) if is_float(old) else old
+
+
+def _plus(old: Tensor, change: Tensor) -> Tensor:
+    return with_mask(old + ops.cast(change, old.dtype), get_mask(old))

@@ -35,7 +35,8 @@ class Target:
             if target in ("sum", "predicted"):
                 return cls("sum" if target == "sum" else "predicted")
         else:
-            indices = native.to_numpy(target) if ops.is_tensor(target) else np.asarray(target)
+            is_tensor = not isinstance(target, int) and ops.is_tensor(target)
+            indices = native.to_numpy(target) if is_tensor else np.asarray(target)
             if indices.dtype.kind in "iu" and indices.ndim == 0:
                 return cls("index", indices=indices)
             if indices.dtype.kind in "iu" and per_row and indices.shape[1:] in ((), (1,)):

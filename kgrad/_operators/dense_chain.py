@@ -1,20 +1,26 @@
 """The shortcut for the Laplacian of a chain of dense layers."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import activations, layers, ops
 
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.taps import untapped
 from kgrad._core.tensors import flat_matmul
-from kgrad._core.types import Structure
+from kgrad._core.types import Structure, TensorFunction
 from kgrad._graph.chains import ELEMENTWISE, ELEMENTWISE_LAYERS, in_sequence, is_untouched
 from kgrad._models.layer_tree import is_plain_dense
 from kgrad._operators.leading_affine import dense_affine
+
+# Up to this many inputs are carried apart: sums and broadcasts over a short axis are slow.
+_MAX_APART = 4
 
 
 @dataclasses.dataclass
@@ -53,47 +59,64 @@ class DenseChain:
         wants_first = bool({"gradient", "jacobian"} & set(names))
         every = list(range(x.shape[1]))
         carried = every if wants_first else sorted(columns)
-        value, slopes, curvature = x, None, None  # `slopes` is (batch or 1, inputs, width).
+        # Each of `slopes` is (batch or 1, width) for one input, or (inputs, batch or 1, width).
+        value, slopes, curvature = x, None, None
+        groups = _grouped(carried, columns)
         for layer, activation in self.steps:
             if layer is not None:
                 kernel = ops.convert_to_tensor(layer.kernel)
                 value = dense_affine(layer, value)
                 curvature = None if curvature is None else ops.matmul(curvature, kernel)
                 if slopes is None:
-                    slopes = _take(ops.expand_dims(kernel, 0), carried, every)
+                    slopes = [_rows_of(kernel, group) for group in groups]
                 else:
-                    slopes = flat_matmul(slopes, kernel)
+                    slopes = [flat_matmul(each, kernel) for each in slopes]
             if activation is not activations.linear:
-                value, first, second = _elementwise_derivatives(activation, value)
-                summed = _take(slopes, sorted(columns), carried)
-                bend = second * ops.sum(ops.square(summed), axis=1)
-                curvature = bend if curvature is None else first * curvature + bend
-                slopes = slopes * ops.expand_dims(first, 1)
+                squares = [
+                    ops.square(each) if len(group) == 1 else ops.sum(ops.square(each), axis=0)
+                    for group, each in zip(groups, slopes)
+                    if group[0] in columns
+                ]
+                spread = functools.reduce(operator.add, squares)
+                value, first, curvature = _activated(activation, value, spread, curvature)
+                slopes = [each * first for each in slopes]
 
         zeros = ops.zeros_like(value)
         results = {"value": value, "laplacian": zeros if curvature is None else curvature}
         if wants_first:
-            results["jacobian"] = ops.transpose(slopes + ops.expand_dims(zeros, 1), (0, 2, 1))
+            stacked = ops.concatenate([each + zeros[None] for each in slopes])
+            order = np.argsort([column for group in groups for column in group])
+            results["jacobian"] = ops.transpose(ops.take(stacked, order, axis=0), (1, 2, 0))
             results["gradient"] = ops.sum(results["jacobian"], axis=1)
         return {name: results[name] for name in names}
 
 
-def _elementwise_derivatives(activation: Any, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _activated(
+    activation: TensorFunction, z: Tensor, spread: Tensor, curvature: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`s`, `s'` and `s' curvature + s'' spread`."""
     if activation is activations.tanh:  # The usual one, in far fewer ops than autodiff takes.
         value = activation(z)
-        first = 1 - value * value
-        return value, first, -2 * value * first
+        first, bend = 1 - ops.square(value), -2 * (value * spread)
+        return value, first, first * (bend if curvature is None else curvature + bend)
 
     def slope(point: Tensor) -> tuple[Tensor, Tensor]:
         linearized = Linearization(lambda inner: (activation(inner), None), point)
         return linearized.pull([ops.ones_like(point)])[0], linearized.y
 
     of_slope = Linearization(slope, z)
-    return of_slope.aux, of_slope.y, of_slope.pull([ops.ones_like(z)])[0]
+    first, bend = of_slope.y, of_slope.pull([ops.ones_like(z)])[0] * spread
+    return of_slope.aux, first, bend if curvature is None else first * curvature + bend
 
 
-def _take(tensor: Tensor, wanted: list[int], held: list[int]) -> Tensor:
-    """The slices numbered `wanted` on axis 1, whose slices are numbered `held`."""
-    if wanted == held:
-        return tensor
-    return ops.take(tensor, ops.convert_to_tensor(list(map(held.index, wanted))), axis=1)
+def _grouped(carried: list[int], columns: list[int]) -> list[list[int]]:
+    """The inputs whose slopes travel together. Those in `columns` stay apart from the others."""
+    if len(carried) <= _MAX_APART:
+        return [[column] for column in carried]
+    return [group for group in (sorted(columns), sorted({*carried} - {*columns})) if group]
+
+
+def _rows_of(kernel: Tensor, group: list[int]) -> Tensor:
+    if len(group) == 1:
+        return kernel[group[0] : group[0] + 1]
+    return ops.take(kernel, np.array(group), axis=0)[:, None]

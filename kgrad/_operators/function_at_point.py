@@ -17,7 +17,7 @@ from kgrad._core.types import Structure
 from kgrad._models import inputs, layer_tree
 from kgrad._models.behaviour import behaviour_at
 from kgrad._models.detours import without_detours
-from kgrad._models.function import ModelFunction
+from kgrad._models.function import ForwardPass, ModelFunction
 from kgrad._models.integers import as_tensors
 from kgrad._models.plain_layers import unfused
 from kgrad._models.selection import Selection
@@ -76,9 +76,10 @@ class FunctionAtPoint:
         training: bool | None = False,
         indices: Tensor | None = None,
         sums: bool = False,
+        opened: tuple[Structure, Callable[[Structure], ForwardPass]] | None = None,
     ) -> Self:
         """`sums` says that a derivative will need one number for each row."""
-        point, run = function.open(x, training)
+        point, run = opened or function.open(x, training)
         target = function.target
 
         def f(value: Structure) -> tuple[Tensor, Tensor | None]:

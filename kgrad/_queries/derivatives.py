@@ -51,7 +51,7 @@ def gradient(
         batch_size: Rows per batch; by default as many as keep working memory bounded.
         verbose: "auto" shows a progress bar on long work; 0, 1 and 2 are as in `predict`.
         steps: How many batches to read from a data set or generator.
-        jit_compile: Whether to use XLA; "auto" chooses by the model's layers.
+        jit_compile: Whether to use XLA; "auto" does where it is faster.
 
     Returns:
         NumPy arrays shaped like `x`, or like what `wrt` names. An input with no derivative, such as

@@ -57,7 +57,7 @@ def loss_gradient(
     query = LossQuery(model, x, y, loss, sample_weight, selection, batching)
 
     def kernel(batch: Batch) -> Structure:
-        point, run = query.function.open(batch.x)
+        point, run = query.open(batch.x)
         no_path = functools.partial(query.function.no_derivative, batch.x)
         subject = FunctionAtPoint(
             lambda value: (query.losses(batch, run(value).outputs), None),

@@ -7,7 +7,9 @@ differentiable, which is what makes higher derivatives right.
 
 import functools
 import inspect
+import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +32,9 @@ from kgrad._rules.weights import Weight, rule_weights
 
 # JAX traces rules when the function is called, so one that calls its own function must end.
 _MAX_RECURSION = 4
+# By a rule's code and its number of upstreams. Eagerly, a rule is a new function in every step.
+_declared_extras: weakref.WeakKeyDictionary[types.CodeType, dict[int, list[str]]]
+_declared_extras = weakref.WeakKeyDictionary()
 
 
 def custom_gradient(
@@ -108,9 +113,8 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
         upstream = replace_leaves(tree.pack_sequence_as(outputs, zeros), floats, upstreams)
         per_output = upstream if isinstance(outputs, list | tuple) else [upstream]
         extras = {"variables": list(values), "outputs": replace_leaves(outputs, floats, attached)}
-        declared = inspect.signature(rule).parameters
+        declared = _extras_of(call, rule, len(per_output))
         extras = {name: value for name, value in extras.items() if name in declared}
-        _check_signature(call, rule, per_output, extras)
         return contract.gradients(_run_rule(call, rule, per_output, extras))
 
     def rerun(points: list[Tensor]) -> list[Tensor]:
@@ -182,15 +186,23 @@ def _announce(call: Call, linear: bool, output: Tensor) -> bool:
     return not any(trace.bypass_rules for trace in running.traces)
 
 
-def _check_signature(call: Call, rule: Any, upstreams: Structure, extras: dict[str, Any]) -> None:
-    signature = inspect.signature(rule)
-    try:
-        signature.bind(*upstreams, **extras)
-    except TypeError:
-        raise TypeError(
-            f"The gradient rule of {call.owner} must take {len(upstreams)} upstream argument(s), "
-            f"one per output, then optionally `variables` and `outputs`. Received: grad{signature}"
-        ) from None
+def _extras_of(call: Call, rule: Rule, upstreams: int) -> list[str]:
+    """Which of `variables` and `outputs` the rule declares. Raises if it cannot be called so."""
+    is_plain = inspect.isfunction(rule) and not vars(rule)
+    known = _declared_extras.setdefault(rule.__code__, {}) if is_plain else {}
+    if upstreams not in known:
+        signature = inspect.signature(rule)
+        names = [name for name in ("variables", "outputs") if name in signature.parameters]
+        try:
+            signature.bind(*range(upstreams), **dict.fromkeys(names))
+        except TypeError:
+            raise TypeError(
+                f"The gradient rule of {call.owner} must take {upstreams} upstream argument(s), "
+                "one per output, then optionally `variables` and `outputs`. Received: "
+                f"grad{signature}"
+            ) from None
+        known[upstreams] = names
+    return known[upstreams]
 
 
 def _run_rule(call: Call, rule: Any, upstreams: Structure, extras: dict[str, Any]) -> Structure:

@@ -1,5 +1,6 @@
 """The weights that a layer's rule answers for: their order and their names."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,9 +18,17 @@ class Weight(NamedTuple):
     optional: bool
 
 
+# By layer: how many attributes it had, the ids of its variables, and the weights that were found.
+_found: weakref.WeakKeyDictionary[keras.Layer, tuple[list[int], list[Weight]]]
+_found = weakref.WeakKeyDictionary()
+
+
 def rule_weights(layer: keras.Layer) -> list[Weight]:
     """The layer's own float weights in `add_weight` order, then each sublayer's; each once."""
-    return list({id(weight.variable): weight for weight in _walk(layer, "")}.values())
+    ids = [len(vars(layer)), *map(id, layer.variables)]
+    if layer not in _found or _found[layer][0] != ids:
+        _found[layer] = ids, list({id(each.variable): each for each in _walk(layer, "")}.values())
+    return _found[layer][1]
 
 
 def resolve(layer: keras.Layer, key: Any) -> Any:

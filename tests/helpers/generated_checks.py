@@ -4,6 +4,7 @@ For a long run: `python -m tests.helpers.generated_checks FIRST_SEED LAST_SEED`.
 """
 
 import collections
+import contextlib
 import functools
 import gc
 import math
@@ -12,6 +13,7 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -180,6 +182,7 @@ class Case:
         if name == "integrated":
             point = np.concatenate([self.leaves[at].reshape(ROWS, -1) for at in self.floats], 1)
             path = [self.reference(self._slopes, -(0.5 + s * 12**-0.5) * point)[1] for s in (1, -1)]
+            batched["batch_size"] = self.recipe.pick([None, 1, 2])
             values = kgrad.integrated_gradients(model, x, steps=2, **batched).values
             return self.flat(values), point * np.einsum("nk,snki->ni", self.upstream, path) / 2
         layer = kgrad.Derivatives(model, "gradient", **keywords)
@@ -229,10 +232,23 @@ def is_refusal(error):
     return Path(last.filename).is_relative_to(ROOT / "kgrad") and last.line.startswith("raise")
 
 
+def tuned_at_any_size(on):
+    """The generated models are too small for TensorFlow's tuning to apply by itself."""
+    stack = contextlib.ExitStack()
+    if on and BACKEND == "tensorflow":
+        for name in (
+            "xla.MIN_MULTIPLICATIONS",
+            "gradients.MIN_FLIPPED_CHANNELS",
+            "gradients.MIN_FLIPPED_PLACES",
+        ):
+            stack.enter_context(mock.patch(f"kgrad._backend.tensorflow_{name}", 1))
+    return stack
+
+
 def check(seed):
     """Count what agreed and what was refused. Anything else raises."""
     outcomes = collections.Counter()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), tuned_at_any_size(seed % 3 == 1):
         warnings.simplefilter("ignore")
         case = Case(seed)
         outcomes["reloaded"] += case.reloaded

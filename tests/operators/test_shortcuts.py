@@ -1,5 +1,7 @@
 """The shortcuts equal the general path, and are taken only where they hold."""
 
+import queue
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,6 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import kgrad
-from kgrad._engine.compiler import suits_xla
 from kgrad._operators.dense_chain import DenseChain
 from kgrad._operators.leading_affine import LeadingAffine
 from tests.helpers.assertions import close
@@ -102,14 +103,63 @@ def skip_connection():
         ),
         lambda: changed(lambda layer: setattr(layer, "dtype_policy", "mixed_float16")),
         lambda: type("Own", (keras.Sequential,), {})([keras.Input((4,)), layers.Dense(3)]),
-        hidden_dropout,
         skip_connection,
     ],
 )
 def test_what_is_not_plain_takes_the_general_path(make):
     model, x = make(), ops.ones((2, 4))
     assert DenseChain.of(model, x, False) is None and LeadingAffine.of(model, x) is None
-    assert not suits_xla(model)
+
+
+def branching_cnn():
+    inputs, shared = keras.Input((6, 5, 2)), layers.Conv2D(2, 3, padding="same", activation="tanh")
+    x = shared(layers.ZeroPadding2D(1)(layers.Rescaling(0.5, 0.2)(inputs)))
+    body = keras.Model(inputs, layers.Flatten()(shared(x) * x))
+    return keras.Sequential([keras.Input((6, 5, 2)), body, layers.Dense(3, "softmax")])
+
+
+def branching_mlp():
+    inputs = keras.Input((6,))
+    x = layers.Dense(3, "tanh")(inputs)
+    return keras.Model(inputs, layers.Dense(3, "sigmoid")(x) * x)
+
+
+@pytest.mark.filterwarnings("ignore:.*integrated gradients miss", "ignore:.*sum")
+@pytest.mark.parametrize("make", [branching_cnn, branching_mlp])
+def test_the_first_affine_map_of_a_branching_network_is_skipped(make):
+    model = make()
+    x = normal(3, *model.input_shape[1:])
+    assert LeadingAffine.of(model, ops.convert_to_tensor(x))
+    results = [
+        [
+            kgrad.integrated_gradients(subject, x, baseline=0.3, steps=5, batch_size=size).values,
+            compiled_on_jax(lambda subject=subject: kgrad.JacobianNorm(1.0)(subject, x))(),
+        ]
+        for subject, size in ((model, 2), (Subclassed(model), None))
+    ]
+    close(*results)
+
+
+def test_the_layers_before_wrt_run_once():
+    calls = queue.SimpleQueue()  # kgrad would see a list change, and start afresh.
+    counted = layers.Lambda(lambda x: calls.put(1) or x, output_shape=(4, 2))
+    parts = [counted, layers.Conv1D(2, 1, name="maps"), layers.Flatten(), layers.Dense(1)]
+    model, x = keras.Sequential([keras.Input((4, 2)), *parts]), normal(3, 4, 2)
+    kgrad.jacobian(model, x, wrt="maps")
+    before = calls.qsize()
+    close(kgrad.gradient(model, x, wrt="maps")[0].ravel(), parts[-1].kernel.numpy()[:, 0])
+    assert calls.qsize() == before + 1
+
+
+@pytest.mark.parametrize("inputs", [3, 7])
+def test_the_laplacian_of_few_inputs_and_of_many(inputs):
+    model, x = mlp(inputs), normal(5, inputs)
+    names, columns = ("jacobian", "laplacian"), [2, 0]
+    found, expected = (
+        compiled_on_jax(kgrad.Derivatives(subject, names, columns=columns))(x)
+        for subject in (model, Subclassed(model))
+    )
+    close(found, expected)
 
 
 def test_dropout_and_softmax_end_a_dense_chain():
@@ -123,6 +173,7 @@ def test_dropout_and_softmax_end_a_dense_chain():
         False,
     ]
     assert DenseChain.of(mlp(4, head="softmax"), x, False) is None
+    assert DenseChain.of(hidden_dropout(), x, False) is None
 
 
 @pytest.mark.parametrize("jit_compile", [True, False])

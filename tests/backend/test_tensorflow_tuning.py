@@ -1,0 +1,90 @@
+"""What kgrad does for speed on TensorFlow is chosen where it should be, and changes no result."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kgrad
+from tests.helpers.assertions import close
+from tests.helpers.autodiff import native_gradient
+from tests.helpers.data import normal
+from tests.helpers.runtime import BACKEND
+
+pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have no such choice")
+
+
+@pytest.fixture
+def choices(monkeypatch):
+    """Whether XLA was chosen for each program, with no program too small for it."""
+    from kgrad._backend import tensorflow_xla as xla
+
+    made, choose = [], xla.suits_xla
+    monkeypatch.setattr(xla, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(xla, "suits_xla", lambda graph: made.append(choose(graph)) or made[-1])
+    return made
+
+
+def transformer():
+    ids = keras.Input((3,), dtype="int32")
+    x = layers.Embedding(5, 4, "he_normal", mask_zero=True, name="embed")(ids)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2)(x, x))
+    return keras.Model(ids, layers.Dense(2, "softmax")(layers.Dense(3, "gelu")(x[:, 0])))
+
+
+IDS = np.array([[1, 2, 0], [4, 4, 3]], "int32")
+
+
+def test_attention_goes_to_xla_but_not_its_hessian(choices):
+    model = transformer()
+    found = kgrad.gradient(model, IDS, wrt="embed")
+    close(found, kgrad.gradient(model, IDS, wrt="embed", jit_compile=False))
+    kgrad.hessian(model, IDS, wrt="embed", target=0)
+    assert choices == [True, False]
+
+
+def test_an_id_or_a_label_out_of_range_is_not_clamped(choices):
+    import tensorflow as tf
+
+    model, options = transformer(), {"wrt": "embed", "loss": "sparse_categorical_crossentropy"}
+    kgrad.loss_gradient(model, IDS, [0, 1], **options)
+    assert choices == [True]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not in"):
+        kgrad.loss_gradient(model, IDS + 1, [0, 1], **options)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="label"):
+        kgrad.loss_gradient(model, IDS, [0, 2], **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Conv1D(3, 2),
+        lambda: layers.GRU(3),
+        lambda: layers.Dense(3, dtype="mixed_float16"),
+        lambda: layers.Lambda(
+            lambda x: x + ops.sum(ops.arange(ops.ceil(ops.max(x)))), output_shape=(4, 2)
+        ),
+    ],
+)
+def test_what_xla_does_worse_stays_a_graph(choices, make):
+    model = keras.Sequential([keras.Input((4, 2)), make(), layers.Flatten(), layers.Dense(1)])
+    kgrad.gradient(model, normal(2, 4, 2))
+    assert not any(choices)
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_a_flipped_convolution_is_the_gradient(padding, monkeypatch):
+    from kgrad._backend import tensorflow_gradients
+
+    asked = []
+    monkeypatch.setattr(tensorflow_gradients, "has_plain_cpu_kernels", lambda: not asked.append(1))
+    model = keras.Sequential([keras.Input((9, 11, 16)), layers.Conv2D(3, (2, 5), padding=padding)])
+    x, upstream = normal(2, 9, 11, 16), normal(2, *model.output_shape[1:], seed=1)
+    close(kgrad.gradient(model, x, upstream=upstream), native_gradient(model, x, upstream))
+    assert asked
+
+
+def test_tensorflow_still_says_whether_one_dnn_is_on():
+    from tensorflow.python.util import _pywrap_util_port
+
+    assert isinstance(_pywrap_util_port.IsMklEnabled(), bool)
