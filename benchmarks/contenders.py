@@ -54,7 +54,7 @@ def in_batches(name, module, function, rows, *extra):
 def handwritten(name, sizes, *extra):
     module = native()
     return [
-        in_batches(f"hand-written, {label}", module, compiler(getattr(module, name)), rows, *extra)
+        in_batches(f"by hand, {label}", module, compiler(getattr(module, name)), rows, *extra)
         for label, compiler in module.COMPILERS.items()
         for rows in sizes
     ]
@@ -149,7 +149,7 @@ def native_steps(name, module, step, compilers=None, tolerance=2e-3):
 
     return [
         Contender(
-            f"{name} ({label})",
+            f"{name}, {label}",
             functools.partial(prepare, module.COMPILERS[label](step)),
             tolerance,
         )

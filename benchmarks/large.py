@@ -1,6 +1,7 @@
-"""One image or sentence through a full-size network, against Captum on the same random weights.
+"""One image or sentence through a full-size network.
 
-Run it as `python -m benchmarks.large [ROUNDS]`, with `KERAS_BACKEND` set.
+kgrad races hand-written code on the same Keras model and, beside TensorFlow, Captum on the same
+random weights. Run it as `python -m benchmarks.large [ROUNDS]`, with `KERAS_BACKEND` set.
 """
 
 import functools
@@ -12,99 +13,59 @@ import keras
 import numpy as np
 import torch
 from captum import attr
-from keras import layers
 
 import kgrad
 from benchmarks import timing
+from benchmarks.contenders import BACKEND, native
+from benchmarks.large_networks import TOKENS, encoder, resnet, torch_weights
 from benchmarks.torch_networks import torch_distilbert, torch_resnet
 
-STEPS, TOKENS, WIDTH = 16, 32, 768
+STEPS = 16
+OPTIONS = {"target": 0, "verbose": 0}
+NODES, SHARES = (array.astype("float32") for array in np.polynomial.legendre.leggauss(STEPS))
 
 
-def resnet():
-    """The Keras model, with its layers named as torch's weights are."""
-
-    def convolve(x, filters, size, stride, name, norm):
-        x = layers.ZeroPadding2D(size // 2)(x) if stride > 1 and size > 1 else x
-        padding = "valid" if stride > 1 else "same"
-        x = layers.Conv2D(
-            filters,
-            size,
-            stride,
-            padding,
-            use_bias=False,
-            kernel_initializer="he_normal",
-            name=name,
-        )(x)
-        return layers.BatchNormalization(epsilon=1e-5, name=norm)(x)
-
-    images = keras.Input((224, 224, 3))
-    x = layers.ReLU()(convolve(images, 64, 7, 2, "conv1", "bn1"))
-    x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
-    for stack, block in itertools.product(range(1, 5), range(2)):
-        at, filters, stride = (
-            f"layer{stack}.{block}",
-            32 * 2**stack,
-            2 if stack > 1 and not block else 1,
-        )
-        y = layers.ReLU()(convolve(x, filters, 3, stride, f"{at}.conv1", f"{at}.bn1"))
-        y = convolve(y, filters, 3, 1, f"{at}.conv2", f"{at}.bn2")
-        if stride > 1:
-            x = convolve(x, filters, 1, 2, f"{at}.downsample.0", f"{at}.downsample.1")
-        x = layers.ReLU()(layers.Add()([x, y]))
-    return keras.Model(images, layers.Dense(1000, name="fc")(layers.GlobalAveragePooling2D()(x)))
-
-
-def encoder():
-    def norm(x, name):
-        return layers.LayerNormalization(epsilon=1e-12, name=name)(x)
-
-    ids = keras.Input((TOKENS,), dtype="int32")
-    x = norm(layers.Embedding(1000, WIDTH, name="embed")(ids), "distilbert.embeddings.LayerNorm")
-    for at in (f"distilbert.transformer.layer.{block}" for block in range(6)):
-        x = norm(
-            x + layers.MultiHeadAttention(12, 64, name=f"{at}.attention")(x, x),
-            f"{at}.sa_layer_norm",
-        )
-        y = layers.Dense(4 * WIDTH, "gelu", name=f"{at}.ffn.lin1")(x)
-        x = norm(x + layers.Dense(WIDTH, name=f"{at}.ffn.lin2")(y), f"{at}.output_layer_norm")
-    x = layers.Dense(WIDTH, "relu", name="pre_classifier")(x[:, 0])
-    return keras.Model(ids, layers.Dense(2, name="classifier")(x))
-
-
-def torch_weights(model):
-    found = {
-        "distilbert.embeddings.position_embeddings.weight": np.zeros((TOKENS, WIDTH), "float32")
-    }
-    for layer in model.layers:
-        weights = layer.get_weights()
-        if isinstance(layer, layers.MultiHeadAttention):
-            for name, kernel, bias in zip(("q", "k", "v", "out"), weights[::2], weights[1::2]):
-                found[f"{layer.name}.{name}_lin.weight"] = kernel.reshape(WIDTH, WIDTH).T
-                found[f"{layer.name}.{name}_lin.bias"] = bias.ravel()
-            continue
-        for name, weight in zip(("weight", "bias", "running_mean", "running_var"), weights):
-            found[f"{layer.name}.{name}"] = (
-                weight.transpose(3, 2, 0, 1) if weight.ndim == 4 else weight.T
-            )
-    return {name: torch.tensor(np.ascontiguousarray(weight)) for name, weight in found.items()}
-
-
-def entrant(name, function):
+def entrant(name, function, tolerance):
     def prepare(_, x):
         def run():
             result = function(x)
-            return lambda: np.asarray(result.detach() if torch.is_tensor(result) else result)
+            result = np.asarray(result.detach() if torch.is_tensor(result) else result)
+            return lambda: result
 
         return run
 
-    # Rounding flips a few of the millions of ReLUs.
-    return timing.Contender(name, prepare, tolerance=timing.TIE_ALLOWANCE)
+    return timing.Contender(name, prepare, tolerance)
 
 
-def image_cases():
-    model, features = resnet(), torch.nn.Identity()
-    forward, options = torch_resnet(torch_weights(model), features), {"target": 0, "verbose": 0}
+def field(entrants, tolerance=2e-3):
+    return [
+        entrant(name, function, tolerance)
+        for name, function in entrants.items()
+        if BACKEND == "tensorflow" or not name.startswith("Captum")
+    ]
+
+
+def by_hand(model, label=None):
+    """The model and its gradient, from NumPy to NumPy, each compiled anew."""
+    module = native()
+    functions = module.of_keras(model, module.COMPILERS[label or next(iter(module.COMPILERS))])
+    return [lambda x, f=f: np.asarray(f(module.tensor(x))) for f in functions]
+
+
+def integrate(slope, size, x):
+    path = np.tensordot((NODES + 1) / 2, x[0], 0)
+    slopes = np.concatenate([slope(path[at : at + size]) for at in range(0, STEPS, size)])
+    return x * np.einsum("s,s...", SHARES / 2, slopes)
+
+
+def image_cases(smooth=False):
+    model, features = resnet(smooth), torch.nn.Identity()
+    # Of a class whose weights are positive, so that the Grad-CAM map is not all zero.
+    model.get_layer("fc").kernel.assign(np.abs(model.get_layer("fc").kernel.numpy()))
+    forward = torch_resnet(torch_weights(model), features, smooth)
+    maps = model.layers[-3].output
+    body = by_hand(keras.Model(model.input, maps))[0]
+    head = by_hand(keras.Sequential([keras.Input(maps.shape[1:]), *model.layers[-2:]]))[1]
 
     def first(x):
         return torch.from_numpy(x).permute(0, 3, 1, 2).requires_grad_()
@@ -116,65 +77,74 @@ def image_cases():
         coarse = attr.LayerGradCam(forward, features).attribute(first(x), 0, relu_attributions=True)
         return attr.LayerAttribution.interpolate(coarse, (224, 224), "bilinear")[:, 0]
 
+    def own_grad_cam(x):
+        found = body(x)
+        coarse = (head(found).mean((1, 2), keepdims=True) * found).sum(-1, keepdims=True)
+        return keras.ops.image.resize(np.maximum(coarse, 0), (224, 224))[..., 0]
+
     def integrated(size, x):
         method = attr.IntegratedGradients(forward)
-        return method.attribute(
-            first(x), target=0, n_steps=STEPS, internal_batch_size=size
-        ).permute(0, 2, 3, 1)
+        values = method.attribute(first(x), target=0, n_steps=STEPS, internal_batch_size=size)
+        return values.permute(0, 2, 3, 1)
 
-    def images(rows):
-        return lambda random: (None, random.standard_normal((rows, 224, 224, 3), "float32"))
+    def case(title, rows, entrants):
+        def draw(random):
+            return None, random.standard_normal((rows, 224, 224, 3), "float32")
 
-    dydx = [
-        entrant("kgrad", lambda x: kgrad.gradient(model, x, **options)),
-        entrant("Captum", saliency),
-    ]
-    yield "ResNet-18, dy/dx, one image", dydx, images(1)
-    yield "ResNet-18, dy/dx, eight images", dydx, images(8)
-    # Of a class whose weights are positive, so that the map is not all zero.
-    model.get_layer("fc").kernel.assign(np.abs(model.get_layer("fc").kernel.numpy()))
-    forward = torch_resnet(torch_weights(model), features)
-    ours = entrant("kgrad", lambda x: kgrad.grad_cam(model, x, **options).values)
-    yield "ResNet-18, Grad-CAM, one image", [ours, entrant("Captum", grad_cam)], images(1)
-    ours = entrant(
-        "kgrad", lambda x: kgrad.integrated_gradients(model, x, steps=STEPS, **options).values
-    )
-    peers = [
-        entrant(f"Captum, {size} points", functools.partial(integrated, size)) for size in (4, 16)
-    ]
-    yield "ResNet-18, integrated gradients, one image", [ours, *peers], images(1)
+        # Rounding flips a few of the millions of ReLUs.
+        return f"ResNet-18, {title}", field(entrants, timing.TIE_ALLOWANCE), draw
+
+    for rows, title in ((1, "one image"), (8, "eight images")):
+        entrants = {
+            "kgrad": lambda x: kgrad.gradient(model, x, **OPTIONS),
+            "by hand": by_hand(model)[1],
+            "Captum": saliency,
+        }
+        yield case(f"dy/dx, {title}", rows, entrants)
+    entrants = {
+        "kgrad": lambda x: kgrad.grad_cam(model, x, **OPTIONS).values,
+        "by hand": own_grad_cam,
+        "Captum": grad_cam,
+    }
+    yield case("Grad-CAM", 1, entrants)
+    entrants = {
+        "kgrad": lambda x: kgrad.integrated_gradients(model, x, steps=STEPS, **OPTIONS).values,
+        "by hand": functools.partial(integrate, by_hand(model)[1], 4),
+        **{f"Captum, {size} points": functools.partial(integrated, size) for size in (4, 16)},
+    }
+    yield case("integrated gradients", 1, entrants)
 
 
 def text_cases():
-    model, options = encoder(), {"target": 0, "wrt": "embed", "verbose": 0}
-    forward, table = (
-        torch_distilbert(torch_weights(model)),
-        torch.tensor(model.layers[1].get_weights()[0]),
-    )
+    model, options = encoder(), {**OPTIONS, "wrt": "embed"}
+    forward, table = torch_distilbert(torch_weights(model)), model.layers[1].get_weights()[0]
+    rest = keras.Model(model.layers[1].output, model.output)
+    fastest = list(native().COMPILERS)[-1]
+    slope, other_slope = (by_hand(rest, fastest)[1] for _ in range(2))
 
     def embedded(ids):
-        return table[torch.from_numpy(ids).long()].requires_grad_()
+        return torch.from_numpy(table[ids]).requires_grad_()
 
     def sentence(random):
         return None, random.integers(1000, size=(1, TOKENS), dtype="int32")
 
-    ours = entrant("kgrad", lambda x: kgrad.gradient(model, x, **options))
-    theirs = entrant(
-        "Captum", lambda x: attr.Saliency(forward).attribute(embedded(x), 0, abs=False)
-    )
-    yield "encoder, dy/dx, one row", [ours, theirs], sentence
-    ours = entrant(
-        "kgrad", lambda x: kgrad.integrated_gradients(model, x, steps=STEPS, **options).values
-    )
-    theirs = entrant(
-        "Captum",
-        lambda x: attr.IntegratedGradients(forward).attribute(embedded(x), target=0, n_steps=STEPS),
-    )
-    yield "encoder, integrated gradients, one row", [ours, theirs], sentence
+    entrants = {
+        "kgrad": lambda x: kgrad.gradient(model, x, **options),
+        "by hand": lambda x: slope(table[x]),
+        "Captum": lambda x: attr.Saliency(forward).attribute(embedded(x), 0, abs=False),
+    }
+    yield "encoder, dy/dx", field(entrants), sentence
+    method = attr.IntegratedGradients(forward)
+    entrants = {
+        "kgrad": lambda x: kgrad.integrated_gradients(model, x, steps=STEPS, **options).values,
+        "by hand": lambda x: integrate(other_slope, STEPS, table[x]),
+        "Captum": lambda x: method.attribute(embedded(x), target=0, n_steps=STEPS),
+    }
+    yield "encoder, integrated gradients", field(entrants, timing.TIE_ALLOWANCE), sentence
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*integrated gradients miss")
     print(timing.settings(), timing.HEADER, sep="\n\n")
-    for title, field, draw in itertools.chain(image_cases(), text_cases()):
-        timing.race(title, field, draw, int(sys.argv[1]) if len(sys.argv) > 1 else 7)
+    for case in itertools.chain(image_cases(), text_cases()):
+        timing.race(*case, int(sys.argv[1]) if len(sys.argv) > 1 else 7)

@@ -75,3 +75,17 @@ def laplacian_step(weights, x, y, operator=hessian_trace):
         return jnp.mean((jax.vmap(laplacian)(x) - y[:, 0]) ** 2)
 
     return descend(weights, loss)
+
+
+def of_keras(model, compiler):
+    """The model, and the gradient of its first output, as compiled functions."""
+
+    def value(state, x):
+        return model.stateless_call(*state, x)[0]
+
+    def with_state(function):
+        groups = model.trainable_variables, model.non_trainable_variables
+        return lambda x: function([[v.value for v in group] for group in groups], x)
+
+    slope = jax.grad(lambda state, x: value(state, x)[:, 0].sum(), 1)
+    return with_state(compiler(value)), with_state(compiler(slope))

@@ -49,3 +49,15 @@ def cross_lipschitz_step(weights, x, y):
     pairs = tf.add_n([tf.reduce_sum(tf.square(a - b)) for a, b in itertools.combinations(rows, 2)])
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
     return descend(weights, loss + FACTOR * 2 * pairs / (x.shape[0] * len(rows) ** 2))
+
+
+def of_keras(model, compiler):
+    """The model, and the gradient of its first output, as compiled functions."""
+
+    def slope(x):
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            y = model(x)[:, 0]
+        return tape.gradient(y, x)
+
+    return compiler(lambda x: model(x)), compiler(slope)

@@ -82,3 +82,13 @@ def laplacian_step(weights, x, y, operator=hessian_trace):
         return functional.mse_loss(operator(dense(weights, x, torch.tanh), x), y[:, 0])
 
     return descend(weights, x, loss)
+
+
+def of_keras(model, _):
+    """The model, and the gradient of its first output."""
+
+    def slope(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(model(x)[:, 0].sum(), x)[0]
+
+    return torch.no_grad()(lambda x: model(x)), slope

@@ -27,8 +27,8 @@ def cnn():
     )
 
 
-def field(inputs):
-    hidden = [layers.Dense(64, "tanh") for _ in range(4)]
+def field(inputs, depth=4, width=64):
+    hidden = [layers.Dense(width, "tanh") for _ in range(depth)]
     return keras.Sequential([keras.Input((inputs,)), *hidden, layers.Dense(1)])
 
 

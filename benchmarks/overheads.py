@@ -13,6 +13,7 @@ from keras import ops
 import kgrad
 from benchmarks import networks, timing
 from benchmarks.contenders import BACKEND, keras_steps, query
+from benchmarks.large_networks import resnet
 from benchmarks.speed import CROSS_ENTROPY, classes, drawer
 
 
@@ -41,8 +42,7 @@ def bessel_step(name, call):
     return keras_steps(name, net, net, CROSS_ENTROPY)
 
 
-def dydx(name, rule):
-    net = networks.cnn()
+def dydx(net, name, rule):
     model = net if rule is None else kgrad.Overridden(net, by_activation={"relu": rule})
     contender = query(name, model, functools.partial(kgrad.gradient, target=0, verbose=0))
     return dataclasses.replace(contender, tolerance=None)
@@ -55,5 +55,12 @@ if __name__ == "__main__":
         bessel_step("own host call", own_host_call),
     ]
     timing.race("`fit` step, MLP with J0", field, drawer(networks.mlp(), 128, classes(10)), 60)
-    field = [dydx("plain", None), dydx("guided", "guided"), dydx("deconvnet", "deconvnet")]
-    timing.race("dy/dx, CNN", field, drawer(networks.cnn(), 256), 40)
+    for title, net, rows in (("ResNet-18", resnet(), 1), ("CNN", networks.cnn(), 256)):
+        rules = {"plain": None, "guided": "guided", "deconvnet": "deconvnet"}
+        field = [dydx(net, *pair) for pair in rules.items()]
+        weights = net.get_weights()
+
+        def draw(random, weights=weights, shape=(rows, *net.input_shape[1:])):
+            return weights, random.standard_normal(shape, "float32")
+
+        timing.race(f"dy/dx, {title}", field, draw, 15)

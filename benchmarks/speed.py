@@ -1,7 +1,11 @@
-"""The timed cases, on the active back end. Peers run beside TensorFlow, the default."""
+"""The timed cases, on the active back end. Peers run beside TensorFlow, the default.
+
+Run it as `python -m benchmarks.speed [PART_OF_A_TITLE [ROUNDS [PYTHON_WITH_XPLIQUE]]]`.
+"""
 
 import functools
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -28,28 +32,23 @@ def classes(count):
     return lambda random, rows: random.integers(count, size=rows, dtype="int32")
 
 
-def both_compilers(name, make):
-    """As `compile` chooses; on TensorFlow, where that is the plain graph, with XLA as well."""
-    return [make(name, "auto"), *([make(f"{name} (XLA)", True)] if WITH_PEERS else [])]
-
-
 def linear_step():
     nets = {"Linear": networks.mlp(dense=kgrad.Linear), "Dense": networks.mlp()}
     field = [keras_steps(name, net, net, CROSS_ENTROPY) for name, net in nets.items()]
     return field, drawer(nets["Dense"], 128, classes(10))
 
 
-def input_gradient(network):
+def input_gradient(network, rows):
     net = getattr(networks, network)()
-    sizes = (512, 4096) if network == "mlp" else (64, 256, 1024)
+    sizes = [1] if rows == 1 else (512, 4096) if network == "mlp" else (64, 256, 1024)
     field = [entrants.query("kgrad", net, functools.partial(kgrad.gradient, target=0, verbose=0))]
     field += entrants.handwritten("gradient", sizes)
-    return field + (entrants.captum("gradient", sizes) if WITH_PEERS else []), drawer(net, 4096)
+    return field + (entrants.captum("gradient", sizes) if WITH_PEERS else []), drawer(net, rows)
 
 
 def integrated(network, xplique):
     net, steps = getattr(networks, network)(), networks.IG_STEPS
-    rows, sizes = (512, (32, 128)) if network == "mlp" else (128, (2, 8, 32))
+    rows, sizes = (512, (32, 128)) if network == "mlp" else (32, (2, 8, 32))
     nodes, shares = (array.astype("float32") for array in np.polynomial.legendre.leggauss(steps))
 
     def attribute(model, x):
@@ -63,68 +62,73 @@ def integrated(network, xplique):
     return field, drawer(net, rows)
 
 
-def penalised(count, penalty, name, jit):
+def penalised(count, penalty):
     net = networks.mlp(count)
-    return keras_steps(name, kgrad.Regularized(net, [penalty()]), net, CROSS_ENTROPY, jit=jit)
+    return keras_steps("kgrad", kgrad.Regularized(net, [penalty()]), net, CROSS_ENTROPY)
 
 
 def cross_lipschitz(count):
-    field = both_compilers(
-        "kgrad", functools.partial(penalised, count, lambda: kgrad.CrossLipschitz(networks.FACTOR))
-    )
-    name = "loop over pairs" if WITH_PEERS else "hand-written"
+    field = [penalised(count, lambda: kgrad.CrossLipschitz(networks.FACTOR))]
+    name = "loop over pairs" if WITH_PEERS else "by hand"
     field += native_steps(name, native(), native().cross_lipschitz_step)
     return field, drawer(networks.mlp(count), 128, classes(count))
 
 
 def one_probe(count):
     net = networks.mlp(count)
-    field = [
-        penalised(count, lambda: kgrad.JacobianNorm(networks.FACTOR, num_probes=1), "kgrad", "auto")
-    ]
+    field = [penalised(count, lambda: kgrad.JacobianNorm(networks.FACTOR, num_probes=1))]
     field += [keras_steps("no penalty", net, net, CROSS_ENTROPY, tolerance=None)]
     if not WITH_PEERS:
-        field += native_steps("hand-written", native(), native().probe_step, tolerance=None)
+        field += native_steps("by hand", native(), native().probe_step, tolerance=None)
     return field, drawer(net, 128, classes(count))
 
 
-def laplacian(inputs):
+def laplacian(inputs, *shape):
     def ours(name, jit):
-        net, x = networks.field(inputs), keras.Input((inputs,))
+        net, x = networks.field(inputs, *shape), keras.Input((inputs,))
         model = keras.Model(x, kgrad.Derivatives(net, "laplacian")(x)["laplacian"])
         return keras_steps(name, model, net, "mse", jit=jit)
 
-    field = both_compilers("kgrad", ours)
+    field = [ours("kgrad", "auto")]
     if WITH_PEERS:
+        field += [ours("with XLA", True)]
         field += entrants.folx() + entrants.deepxde()
     else:
-        field += native_steps("hand-written", native(), native().laplacian_step)
+        field += native_steps("by hand", native(), native().laplacian_step)
     return field, drawer(
-        networks.field(inputs), 1024, lambda random, rows: random.random((rows, 1), "float32")
+        networks.field(inputs, *shape),
+        1024,
+        lambda random, rows: random.random((rows, 1), "float32"),
     )
 
 
-def main(only, rounds, xplique):
-    cases = {
-        "`fit` step, MLP": linear_step,
-        **{f"dy/dx, {n.upper()}": functools.partial(input_gradient, n) for n in ("mlp", "cnn")},
-        **{
-            f"integrated gradients, {n.upper()}": functools.partial(integrated, n, xplique)
-            for n in ("mlp", "cnn")
-        },
-        **{
-            f"cross-Lipschitz step, K = {k}": functools.partial(cross_lipschitz, k)
-            for k in (10, 30)
-        },
-        **{f"one-probe step, K = {k}": functools.partial(one_probe, k) for k in (10, 100, 1000)},
-        **{f"Laplacian step, {d} inputs": functools.partial(laplacian, d) for d in (50, 2)},
-    }
+CASES = {
+    "MLP, dy/dx, one row": (input_gradient, "mlp", 1),
+    "MLP, dy/dx, 4,096 rows": (input_gradient, "mlp", 4096),
+    "MLP, integrated gradients, 512 rows": (integrated, "mlp"),
+    "CNN, dy/dx, one row": (input_gradient, "cnn", 1),
+    "CNN, dy/dx, 1,024 rows": (input_gradient, "cnn", 1024),
+    "CNN, integrated gradients, 32 rows": (integrated, "cnn"),
+    "MLP, step with `Linear`": (linear_step,),
+    "MLP, cross-Lipschitz step, 10 classes": (cross_lipschitz, 10),
+    "MLP, cross-Lipschitz step, 30 classes": (cross_lipschitz, 30),
+    "MLP, one-probe step": (one_probe, 10),
+    "Laplacian step, 2 inputs, 4×64": (laplacian, 2),
+    "Laplacian step, 50 inputs, 4×64": (laplacian, 50),
+    "Laplacian step, 50 inputs, 2×128": (laplacian, 50, 2, 128),
+}
+
+
+def main(only="", rounds=7, xplique=""):
     print(timing.settings(), timing.HEADER, sep="\n\n")
-    for title, case in cases.items():
+    for title, (case, *arguments) in CASES.items():
         if only in title:
-            # A training step takes milliseconds, so it needs, and can afford, more rounds.
-            timing.race(title, *case(), int(rounds) * (4 if "step" in title else 1))
+            # What takes milliseconds needs, and can afford, more rounds.
+            quick = "one row" in title or ("step" in title and "50" not in title)
+            field = case(*arguments, *[xplique] * (case is integrated))
+            timing.race(title, *field, int(rounds) * (8 if quick else 1))
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", UserWarning)
     main(*sys.argv[1:])

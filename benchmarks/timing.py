@@ -13,8 +13,8 @@ import numpy as np
 
 TIE_ALLOWANCE = 1e-2
 HEADER = (
-    "| work | contender | median, ms | over kgrad (quartiles) | first call, s | peak, MB |\n"
-    "|---|---|--:|--:|--:|--:|"
+    "| work | kgrad, ms | others' time over kgrad's | first call, s | peak, MB |\n"
+    "|---|--:|---|--:|--:|"
 )
 
 
@@ -78,16 +78,16 @@ def race(title, contenders, draw, rounds):
     A contender's variants share its name up to a comma. The first contender is the yardstick.
     """
     random = np.random.default_rng(0)
-    seconds, peaks = np.zeros((2, len(contenders), rounds + 1))
+    seconds, peaks = np.zeros((len(contenders), rounds + 1)), np.zeros(len(contenders))
     for turn in range(rounds + 1):
         (weights, data), other = draw(random), draw(random)
         results = {}
         for index in random.permutation(len(contenders)):
             # Once unclocked on other values, so that caches and allocators are as in steady use.
             if turn:
-                measure(contenders[index].prepare(*other))
+                peaks[index] += measure(contenders[index].prepare(*other), turn == 1)[1]
             run = contenders[index].prepare(weights, data)
-            seconds[index, turn], peaks[index, turn], results[index] = measure(run, not turn)
+            seconds[index, turn], _, results[index] = measure(run)
         for index, contender in enumerate(contenders):
             if contender.tolerance is not None:
                 name = f"{title}: {contender.name}"
@@ -96,14 +96,15 @@ def race(title, contenders, draw, rounds):
     medians, best = np.median(seconds[:, 1:], axis=1), {}
     for index in np.argsort(-medians):
         best[contenders[index].name.split(",")[0]] = index
-    for index in sorted(best.values()):
-        low, middle, high = np.percentile(seconds[index, 1:] / seconds[0, 1:], [25, 50, 75])
-        ratio = f"{middle:.2f} ({low:.2f}-{high:.2f})" if index else ""
-        print(
-            f"| {'' if index else title} | {contenders[index].name} | {1e3 * medians[index]:.1f} "
-            f"| {ratio} | {seconds[index, 0]:.2f} | {peaks[index, 0]:.0f} |",
-            flush=True,
-        )
+    shown = sorted(best.items(), key=lambda pair: pair[1])
+    cells = [
+        [f"{name} {np.median(seconds[at, 1:] / seconds[0, 1:]):.2f}" for name, at in shown[1:]],
+        [f"{seconds[at, 0]:.2f}" for _, at in shown],
+        [f"{peaks[at]:.0f}" for _, at in shown],
+    ]
+    print(
+        f"| {title} | {1e3 * medians[0]:,.1f} |", " | ".join(map(", ".join, cells)), "|", flush=True
+    )
 
 
 def settings():
@@ -114,6 +115,5 @@ def settings():
         return f"Back end: {keras.config.backend()}."
     from tensorflow.python.util import _pywrap_util_port
 
-    return (
-        f"Back end: TensorFlow, with oneDNN {'on' if _pywrap_util_port.IsMklEnabled() else 'off'}."
-    )
+    state = "on" if _pywrap_util_port.IsMklEnabled() else "off"
+    return f"Back end: TensorFlow, with oneDNN {state}."

@@ -2,10 +2,14 @@
 
 import itertools
 
+import torch
 from torch.nn import functional
 
 
-def torch_resnet(w, features):
+def torch_resnet(w, features, smooth=False):
+    activate = functional.softplus if smooth else torch.relu
+    pool = functional.avg_pool2d if smooth else functional.max_pool2d
+
     def convolve(x, name, norm, stride=1):
         kernel = w[f"{name}.weight"]
         x = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
@@ -13,16 +17,13 @@ def torch_resnet(w, features):
         return functional.batch_norm(x, *(w[f"{norm}.{part}"] for part in parts))
 
     def forward(x):
-        x = functional.max_pool2d(convolve(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
+        x = pool(activate(convolve(x, "conv1", "bn1", 2)), 3, 2, 1)
         for stack, block in itertools.product(range(1, 5), range(2)):
             at, stride = f"layer{stack}.{block}", 2 if stack > 1 and not block else 1
-            y = convolve(
-                convolve(x, f"{at}.conv1", f"{at}.bn1", stride).relu(), f"{at}.conv2", f"{at}.bn2"
-            )
-            x = (
-                y
-                + (x if stride == 1 else convolve(x, f"{at}.downsample.0", f"{at}.downsample.1", 2))
-            ).relu()
+            y = activate(convolve(x, f"{at}.conv1", f"{at}.bn1", stride))
+            if stride > 1:
+                x = convolve(x, f"{at}.downsample.0", f"{at}.downsample.1", 2)
+            x = activate(x + convolve(y, f"{at}.conv2", f"{at}.bn2"))
         return functional.linear(features(x).mean((2, 3)), w["fc.weight"], w["fc.bias"])
 
     return forward
