@@ -19,7 +19,7 @@ def native(backend=BACKEND):
     return importlib.import_module(f"benchmarks.native_{backend}")
 
 
-def query(name, model, function):
+def query(name, model, function, tolerance=2e-3):
     """A kgrad function of `model` and NumPy data."""
 
     def prepare(weights, x):
@@ -31,7 +31,7 @@ def query(name, model, function):
 
         return run
 
-    return Contender(name, prepare)
+    return Contender(name, prepare, tolerance)
 
 
 def in_batches(name, module, function, rows, *extra):

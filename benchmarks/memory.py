@@ -1,5 +1,6 @@
 """Peak memory against rows and against solver steps. Each figure has a fresh process."""
 
+import functools
 import json
 import os
 import subprocess
@@ -14,6 +15,12 @@ from keras import layers, ops
 import kgrad
 from benchmarks.timing import PeakMemory
 
+OF_WEIGHTS = ("weight_gradient_norms", "fisher_diagonal")
+
+
+def _with_targets(function, model, x, **options):
+    return function(model, x, x[:, :1], loss="mse", **options)
+
 
 def query(name, rows):
     """Working memory beside the input and the result, once the program is compiled."""
@@ -21,12 +28,14 @@ def query(name, rows):
         [keras.Input((8,)), layers.Dense(64, "tanh"), layers.Dense(64, "tanh"), layers.Dense(1)]
     )
     x, function = np.random.default_rng(0).random((rows, 8), "float32"), getattr(kgrad, name)
+    if name in OF_WEIGHTS:
+        function = functools.partial(_with_targets, function)
     function(model, x[:8192], verbose=0)
     with PeakMemory() as peak:
         started = time.perf_counter()
         result = function(model, x, verbose=0)
         seconds = time.perf_counter() - started
-    return peak.megabytes - result.nbytes / 2**20, seconds
+    return peak.megabytes - sum(each.nbytes for each in keras.tree.flatten(result)) / 2**20, seconds
 
 
 class Cell(keras.Layer):
@@ -70,7 +79,7 @@ def in_fresh_process(*arguments):
 def main():
     print("\n| work | sizes | peak, MB | time ratio |\n|---|---|--:|--:|")
     for function, name, sizes in [
-        *(("query", name, (100_000, 1_000_000)) for name in ("gradient", "hessian")),
+        *(("query", name, (100_000, 1_000_000)) for name in ("gradient", "hessian", *OF_WEIGHTS)),
         *(("solver", name, (20, 200)) for name in ("FixedPoint", "unrolled")),
     ]:
         (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)

@@ -3,7 +3,6 @@
 Run it as `python -m benchmarks.overheads`, with `KERAS_BACKEND` set.
 """
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -44,8 +43,7 @@ def bessel_step(name, call):
 
 def dydx(net, name, rule):
     model = net if rule is None else kgrad.Overridden(net, by_activation={"relu": rule})
-    contender = query(name, model, functools.partial(kgrad.gradient, target=0, verbose=0))
-    return dataclasses.replace(contender, tolerance=None)
+    return query(name, model, functools.partial(kgrad.gradient, target=0, verbose=0), None)
 
 
 if __name__ == "__main__":

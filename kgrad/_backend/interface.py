@@ -46,6 +46,13 @@ class Backend(abc.ABC):
         """Stack `fn(i)` for i below `count`, `chunk` at a time. `fn` only calls pullbacks."""
 
     @abc.abstractmethod
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        """Stack the results of `fn` for each row alone, as a batch of one, in vectorised ops.
+
+        `fn` may take derivatives, but the result has none. Not every `fn` can be vectorised.
+        """
+
+    @abc.abstractmethod
     def program(self, jit: bool | None) -> Program:
         """Return `run(fn, variables, arrays)`, which computes `fn(arrays)` and changes no state.
 

@@ -111,7 +111,7 @@ class JaxBackend(Backend):
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         indices = jnp.arange(count)
-        if jax.default_backend() == "cpu" and _highest_rank(fn) >= _MAX_CPU_RANK:
+        if jax.default_backend() == "cpu" and _highest_rank(fn, indices[0]) >= _MAX_CPU_RANK:
             return jax.lax.map(fn, indices)
         try:
             if count <= chunk:
@@ -119,6 +119,15 @@ class JaxBackend(Backend):
             return jax.lax.map(fn, indices, batch_size=chunk)
         except NotImplementedError:  # A primitive with no batching rule.
             return jax.lax.map(fn, indices)
+
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        rows = [tensor[:, None] for tensor in tensors]
+        if (
+            jax.default_backend() == "cpu"
+            and _highest_rank(fn, [r[0] for r in rows]) >= _MAX_CPU_RANK
+        ):
+            return jax.lax.map(fn, rows)
+        return jax.vmap(fn)(rows)
 
     def program(self, jit: bool | None) -> Program:
         def stateless(values: list[Tensor], arrays: list[Tensor]) -> Any:
@@ -228,8 +237,8 @@ def _shapes(tensors: list[Tensor]) -> list[Any]:
     return [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _highest_rank(fn: Callable[[Tensor], Tensor]) -> int:
-    equations = jax.make_jaxpr(fn)(jnp.zeros((), "int32")).eqns
+def _highest_rank(fn: Callable[[Any], Any], argument: Any) -> int:
+    equations = jax.make_jaxpr(fn)(argument).eqns
     return max((result.aval.ndim for each in equations for result in each.outvars), default=0)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -104,6 +105,20 @@ class TensorFlowBackend(Backend):
         if internals.under_xla() and count <= _MAX_UNROLLED:
             return unrolled()  # XLA cannot differentiate a loop around a recurrent layer's loop.
         return _loop(fn, count)
+
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        def of_row(index: Tensor) -> list[Tensor]:
+            return fn([tf.gather(tensor, index)[None] for tensor in tensors])
+
+        def vectorized() -> list[Tensor]:
+            with internals.flagged("mapping_rows"), shared("log", _without_loop_warnings):
+                return internals.inline_vectorized_range(of_row, tensors[0].shape[0])
+
+        if not tf.executing_eagerly():
+            return vectorized()
+        function = tf.function(vectorized, autograph=False).get_concrete_function()
+        internals.release_rules(function.graph)
+        return function()
 
     def program(self, jit: bool | None) -> Program:
         graphs: dict[Any, Any] = {}
@@ -253,6 +268,20 @@ def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies([t for t in earlier if getattr(t, "graph", None) is graph]):
         return [tf.identity(tensor) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def _without_loop_warnings() -> Iterator[None]:
+    """Vectorising logs, for TensorFlow's own developers, each op that it has to loop over."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "while_loop" not in str(record.msg)
+
+    tf.get_logger().addFilter(wanted)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(wanted)
 
 
 @contextlib.contextmanager

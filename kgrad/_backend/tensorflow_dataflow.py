@@ -44,3 +44,14 @@ def traced_host_sources(fn: Flat, tensors: list[Tensor]) -> set[int] | None:
     except (AttributeError, NotImplementedError, TypeError, ValueError):  # It needs values.
         return None if tf.executing_eagerly() else set()
     return found
+
+
+def needed_for(results: list[Tensor]) -> list[tf.Operation]:
+    """The ops of the present graph that run for these results or for an effect, in order."""
+    needed, found = {result.op.name for result in results if tf.is_symbolic_tensor(result)}, []
+    for op in reversed(tf.compat.v1.get_default_graph().get_operations()):
+        reads = op.type in ("ReadVariableOp", "ResourceGather", "VariableShape")
+        if op.name in needed or (op.op_def.is_stateful and not reads):
+            needed.update(each.name for each in (*(t.op for t in op.inputs), *op.control_inputs))
+            found.append(op)
+    return found[::-1]

@@ -1,4 +1,4 @@
-"""Gradients that TensorFlow gets wrong, leaves out in silence, or is slow at.
+"""Gradients that TensorFlow gets wrong, or leaves out in silence.
 
 The replacements act only inside kgrad's pullbacks. Elsewhere, gradients are TensorFlow's own.
 """
@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
+from kgrad._backend.tensorflow_faster import FASTER
 from kgrad._backend.tensorflow_internals import (
     flags,
     gradient_registry,
-    has_plain_cpu_kernels,
     wrap_numpy_function,
 )
 
@@ -22,7 +22,6 @@ _NUMPY = "a call of NumPy or Python"
 # Declared to have no gradient, though they have one. An eager tape keeps none of their inputs, so
 # the number of those stands here.
 _UNDECLARED = {"HSVToRGB": 1, "RandomShuffle": 1, "LinSpace": 3, "ExtractGlimpse": 3}
-MIN_FLIPPED_CHANNELS, MIN_FLIPPED_PLACES = 16, 192
 
 
 def _resize(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
@@ -95,33 +94,6 @@ def _fake_quantized(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
     return [upstream * inside, *of_limits]
 
 
-def _convolution(original: Any, op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """The input gradient as a convolution with the flipped kernel, where that is the faster op."""
-    gradients = list(original(op, upstream))
-    if not flags.pulling or tf.executing_eagerly() or not _is_faster_flipped(op):
-        return gradients
-    kernel, same = op.inputs[1], op.get_attr("padding") == b"SAME"
-    pads = [[size // 2, (size - 1) // 2] if same else [size - 1] * 2 for size in kernel.shape[:2]]
-    flipped = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
-    return [tf.nn.conv2d(upstream, flipped, 1, [[0, 0], *pads, [0, 0]]), gradients[1]]
-
-
-def _is_faster_flipped(op: tf.Operation) -> bool:
-    """As measured: with enough channels for the product, and places to pay for the flip."""
-    x, kernel = (tensor.shape for tensor in op.inputs)
-    return (
-        x.is_fully_defined()
-        and kernel.is_fully_defined()
-        and op.get_attr("data_format") == b"NHWC"
-        and op.get_attr("padding") != b"EXPLICIT"
-        and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
-        and kernel[0] * kernel[1] > 1
-        and kernel[2] == x[3] >= MIN_FLIPPED_CHANNELS
-        and x.num_elements() // x[3] >= MIN_FLIPPED_PLACES
-        and has_plain_cpu_kernels()
-    )
-
-
 def _missing(op: tf.Operation, *upstreams: Tensor) -> list[None]:
     if any(upstream is not None and upstream.dtype.is_floating for upstream in upstreams):
         _refuse(_NUMPY if "PyFunc" in op.type else f"TensorFlow's {op.type}")
@@ -176,6 +148,13 @@ def _dispatch(ours: Any, original: Any, op: tf.Operation, *upstreams: Tensor) ->
     return original(op, *upstreams) if original else _nothing(op)
 
 
+def _if_faster(faster: Any, original: Any, op: tf.Operation, upstream: Tensor) -> Any:
+    """In a graph, where the gradient that is not used costs nothing."""
+    first, *others = original(op, upstream)
+    better = faster(op, upstream) if flags.pulling and not tf.executing_eagerly() else None
+    return [first if better is None else better, *others]
+
+
 @functools.cache
 def install() -> None:
     try:
@@ -188,7 +167,8 @@ def install() -> None:
             stacklevel=2,
         )
         return
-    registry["Conv2D"]["type"] = functools.partial(_convolution, registry["Conv2D"]["type"])
+    for name, faster in FASTER.items():
+        registry[name]["type"] = functools.partial(_if_faster, faster, registry[name]["type"])
     for name in _REPLACEMENTS.keys() & registry.keys():
         entry = registry[name]
         entry["type"] = functools.partial(_dispatch, _REPLACEMENTS[name], entry["type"])

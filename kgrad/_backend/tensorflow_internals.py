@@ -24,6 +24,8 @@ class _Flags(threading.local):
     #: Whether one of its forward passes is.
     recording = False
     vectorizing = False
+    #: Whether it vectorises over rows. Derivatives are then taken inside, where rules hold.
+    mapping_rows = False
     unchecked = False
 
 
@@ -55,7 +57,7 @@ def under_xla() -> bool:
     return _private("tensorflow", name, "compile loops and warnings")() is not None
 
 
-def inline_vectorized_range(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
+def inline_vectorized_range(fn: Callable[[Tensor], Any], count: int) -> Any:
     """`tf.vectorized_map` over a range, in the current graph.
 
     Under XLA the public function wraps its work in a nested function. Differentiating that makes
@@ -68,7 +70,8 @@ def inline_vectorized_range(fn: Callable[[Tensor], Tensor], count: int) -> Tenso
 
 
 def in_vectorized_map() -> bool:
-    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope()
+    depth = 0 if tf.executing_eagerly() else tf.get_current_name_scope().count("loop_body")
+    return depth > flags.mapping_rows
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
+from kgrad._backend.tensorflow_dataflow import needed_for
 
 # Below this many multiplications, compiling takes longer than a hundred calls would save.
 MIN_MULTIPLICATIONS = 2**25
@@ -29,9 +30,9 @@ _OF_VALUES = {
     *("LeakyReluGrad", "Less", "LessEqual", "Log", "Log1p", "LogSoftmax", "LogicalAnd"),
     *("LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg", "NoOp", "NotEqual"),
     *("OnesLike", "Pack", "Pow", "RealDiv", "Reciprocal", "ReciprocalGrad", "Relu", "Relu6"),
-    *("Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad", "SelectV2", "Selu", "SeluGrad", "Sigmoid"),
-    *("SigmoidGrad", "Sign", "Sin", "Softmax", "SoftmaxCrossEntropyWithLogits", "Softplus"),
-    *("SoftplusGrad", "Softsign", "SoftsignGrad", "Sqrt", "SqrtGrad", "Square"),
+    *("Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad", "Select", "SelectV2", "Selu", "SeluGrad"),
+    *("Sigmoid", "SigmoidGrad", "Sign", "Sin", "Softmax", "SoftmaxCrossEntropyWithLogits"),
+    *("Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad", "Sqrt", "SqrtGrad", "Square"),
     *("SquaredDifference", "Squeeze", "StopGradient", "StridedSliceGrad", "Sub", "Tanh"),
     *("TanhGrad", "Unpack", "ZerosLike", "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"),
     *("GatherV2", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits", "UnsortedSegmentSum"),
@@ -51,7 +52,7 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
 
     def with_check(*arguments: Tensor) -> tuple[Any, Tensor | None]:
         result = function(*arguments)
-        operations = tf.compat.v1.get_default_graph().get_operations()
+        operations = needed_for([leaf for leaf in tf.nest.flatten(result) if tf.is_tensor(leaf)])
         return result, _indices_fit(operations) if suits_xla(operations) else None
 
     plain = tf.function(with_check, autograph=False).get_concrete_function(*tensors)

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -24,7 +26,9 @@ from kgrad._backend.interface import (
     Tensor,
 )
 from kgrad._backend.keras_internals import Scope
-from kgrad._backend.shared_setting import shared
+from kgrad._backend.shared_setting import replaced, shared
+
+_thread = threading.local()
 
 
 class _Identity(torch.autograd.Function):
@@ -53,8 +57,9 @@ class TorchBackend(Backend):
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
-        # `evaluate` and `predict` switch gradients off; fused attention has no second derivative.
-        with torch.enable_grad(), shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)):
+        if getattr(_thread, "maps_rows", False):
+            return _functional_vjp(fn, primals, variables)
+        with torch.enable_grad(), _plain_attention():  # `evaluate` switches gradients off.
             copies = [
                 primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
                 for primal in primals
@@ -92,6 +97,11 @@ class TorchBackend(Backend):
             except RuntimeError:
                 pass  # An error that is not about vectorising comes again below.
         return torch.stack([fn(index) for index in indices])
+
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        with replaced(_thread, "maps_rows", True), _plain_attention(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
 
     def program(self, jit: bool | None) -> Program:
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
@@ -166,6 +176,33 @@ class TorchBackend(Backend):
     def untraced(self, function: Function) -> Function:
         # `torch.compile` cannot differentiate twice.
         return cast(Function, functools.wraps(function)(torch.compiler.disable(function)))
+
+
+def _plain_attention() -> contextlib.AbstractContextManager[None]:
+    """The fused kernels have no second derivative."""
+    return shared("attention", lambda: sdpa_kernel(SDPBackend.MATH))
+
+
+def _functional_vjp(
+    fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable]
+) -> tuple[list[Tensor], Pullback, Any]:
+    """The only kind that works inside `vmap`. It gives zeros where there is no path."""
+    auxes = []
+
+    def pure(sources: list[Tensor]) -> list[Tensor]:
+        values = zip(variables, sources[len(primals) :])
+        with Scope(values):
+            outputs, aux = fn(sources[: len(primals)])
+        auxes.append(aux)
+        return outputs
+
+    outputs, pull = torch.func.vjp(pure, [*primals, *(variable.value for variable in variables)])
+
+    def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+        filled = [torch.zeros_like(y) if up is None else up for up, y in zip(upstreams, outputs)]
+        return pull(filled)[0]
+
+    return outputs, pullback, auxes[0]
 
 
 @contextlib.contextmanager

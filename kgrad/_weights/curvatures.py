@@ -113,8 +113,8 @@ def curvature(
     for step in query.steps(
         (kind, key),
         product,
-        query.capacity(4),
-        width=4,
+        query.capacity(8),
+        width=8,
         edit=copy.deepcopy if query.source.is_stream else None,
     ):
         batches.append(step)

@@ -30,6 +30,10 @@ class Gradients:
     def __init__(self, make: Callable[[], Tensor]) -> None:
         self.whole = make
 
+    @classmethod
+    def of(cls, whole: Tensor) -> "Gradients":
+        return cls(lambda: whole)
+
     def squared_norms(self) -> Tensor:
         return sum_rows(ops.square(self.whole()))
 
@@ -131,10 +135,7 @@ def gradients_of(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
         summed(layer.kernel, own_channels)
         return found
     inputs = math.prod(shape[: _contracted(layer.equation) if kind is layers.EinsumDense else -1])
-    left = joined(
-        lambda x, up: ops.concatenate(_windows(layer, x, up), -1) if kind in _CONVOLUTIONS else x,
-        inputs,
-    )
+    left = joined(lambda x, up: _patches(layer, x, up) if kind in _CONVOLUTIONS else x, inputs)
     return found | {
         id(layer.kernel): _Products(
             left, joined(lambda _, up: up, math.prod(shape) // inputs), shape
@@ -142,7 +143,15 @@ def gradients_of(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
     }
 
 
-def _windows(layer: keras.Layer, x: Tensor, outputs: Tensor) -> list[Tensor]:
+def _patches(layer: keras.Layer, x: Tensor, outputs: Tensor) -> Tensor:
+    """`(rows, places, kernel's inputs)`. With the channels first, long runs are copied."""
+    joined = ops.concatenate(_windows(layer, x, outputs, channels_first=True), 1)
+    return ops.swapaxes(ops.reshape(joined, (*joined.shape[:2], -1)), 1, 2)
+
+
+def _windows(
+    layer: keras.Layer, x: Tensor, outputs: Tensor, channels_first: bool = False
+) -> list[Tensor]:
     """For each place in the kernel, what it meets at each place of the output."""
     pads, slices = [], []
     for have, made, size, stride, rate in zip(
@@ -154,7 +163,8 @@ def _windows(layer: keras.Layer, x: Tensor, outputs: Tensor) -> list[Tensor]:
         pads.append((before, missing - before))
         slices.append([slice(at * rate, at * rate + span, stride) for at in range(size)])
     x = ops.pad(x, [(0, 0), *pads, (0, 0)]) if np.any(pads) else x
-    return [x[(slice(None), *place)] for place in itertools.product(*slices)]
+    x, whole = ops.moveaxis(x, -1, 1) if channels_first else x, [slice(None)] * (1 + channels_first)
+    return [x[(*whole, *place)] for place in itertools.product(*slices)]
 
 
 def _normalized(layer: keras.Layer, x: Tensor) -> Tensor:

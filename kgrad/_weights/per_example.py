@@ -1,19 +1,22 @@
-"""Each example's weight gradients: by formula where that is seen to hold, else row by row."""
+"""Each example's weight gradients: by formula where that is seen to hold, else by autodiff."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
-from kgrad._core.structures import widened
+from kgrad._core.passes import tracing
+from kgrad._core.state import isolated
+from kgrad._core.structures import replace_leaves, widened
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Data, LossLike, Structure
 from kgrad._engine.batching import Batching
@@ -30,12 +33,15 @@ from kgrad._weights.upstreams import upstreams_at
 
 #: Turns the `Gradients` of a weight into what is wanted. It also gets a 1 for each real row.
 Reduction: TypeAlias = Callable[[Gradients, Tensor], Tensor]
+_USES = 4
 
 
 class Plan(NamedTuple):
     #: The paths of the weights that take a formula, and of those that do not.
     by_formula: tuple[str, ...]
     by_row: tuple[str, ...]
+    #: Whether autodiff can take those rows side by side.
+    vectorized: bool
     #: Whether the trial's gradients were finite and not zero, and so could tell.
     settled: bool
 
@@ -82,33 +88,36 @@ class ExampleGradients:
     ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """Each batch's rows, and `reduce` of each reached weight: a sum, unless `per_row`."""
         query, plan = self.query, self.plan
+        looped = () if plan.vectorized else plan.by_row
 
-        def by_formula(batch: Batch) -> Structure:
-            found = self._by_formula(batch, plan.by_formula)
-            return {path: reduce(found[path], batch.shared[0]) for path in plan.by_formula}
+        def together(batch: Batch) -> Structure:
+            found = self._by_formula(batch, plan.by_formula) if plan.by_formula else {}
+            found |= self._vectorized(batch, plan.by_row) if plan.vectorized else {}
+            return {path: reduce(each, batch.shared[0]) for path, each in found.items()}
 
         def by_row(batch: Batch) -> Structure:
-            gradients = self.of_batch(batch, plan.by_row, batch.shared[0])
+            gradients = self.of_batch(batch, looped, batch.shared[0])
             return {
-                path: reduce(
-                    Gradients(functools.partial(ops.expand_dims, g, 0)), ops.ones((1,), g.dtype)
-                )
+                path: reduce(Gradients.of(g[None]), ops.ones((1,), g.dtype))
                 for path, g in gradients.items()
             }
 
-        for step in query.steps(
-            (name, self._key, plan), by_formula, query.capacity(width), width=width
-        ):
+        if (
+            plan.vectorized
+        ):  # Each use of a weight leaves a gradient of its own, until they are added.
+            size = sum(math.prod(self.weights[path].shape) for path in plan.by_row)
+            width += _USES * size // query.survey.activations
+        key = name, self._key, plan
+        for step in query.steps(key, together, query.capacity(width), width=width):
             places, found = np.arange(step.padded_rows), {}
-            if plan.by_formula:
+            if plan.by_formula or plan.vectorized:
                 whole = step if per_row else dataclasses.replace(step, rows=step.padded_rows)
                 found = whole.run((places < step.rows).astype(query.dtype))
-            if plan.by_row:
-                program = query.program(("by row", name, self._key, plan))
-                parts = (
-                    self._one_row(dataclasses.replace(step, program=program, kernel=by_row), row)
-                    for row in range(step.rows)
+            if looped:
+                single = dataclasses.replace(
+                    step, program=query.program(("by row", key)), kernel=by_row
                 )
+                parts = (self._one_row(single, row) for row in range(step.rows))
                 if per_row:
                     found |= tree.map_structure(lambda *each: np.concatenate(each), *parts)
                 else:
@@ -150,6 +159,20 @@ class ExampleGradients:
             np.eye(step.padded_rows, dtype=dtype)[row]
         )
 
+    def _vectorized(self, batch: Batch, paths: Sequence[str]) -> dict[str, Gradients]:
+        per_row = list(batch[:-1])
+        leaves = tree.flatten(per_row)
+        given = [position for position, leaf in enumerate(leaves) if leaf is not None]
+
+        def of_row(tensors: list[Tensor]) -> list[Tensor]:
+            row = Batch(*replace_leaves(per_row, given, tensors))
+            with isolated():
+                found = self.of_batch(row, paths, ops.ones((1,)))
+            return [found[path] for path in paths]
+
+        stacked = native.map_rows(of_row, [leaves[position] for position in given])
+        return dict(zip(paths, map(Gradients.of, stacked)))
+
     def _by_formula(self, batch: Batch, paths: Collection[str]) -> dict[str, Gradients]:
         wanted = {id(self.weights[path]): path for path in paths}
         owners = [
@@ -167,34 +190,45 @@ class ExampleGradients:
         return {wanted[key]: gradients for key, gradients in found.items() if key in wanted}
 
     def _make_plan(self) -> Plan:
-        """Compare each formula with autodiff, on rows that are weighted unevenly."""
-        paths = list(self.weights)
+        sizes, reached = self._compare(self._by_formula, list(self.weights))
+        if not reached:
+            raise ValueError(
+                "The result does not depend differentiably on any of the weights "
+                f"{list(self.weights)[:20]}."
+            )
+        largest = max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
+        # A gradient that is zero here, as behind a dead ReLU, confirms nothing.
+        held = tuple(path for path in _agreeing(sizes) if sizes[path][1] > 0)
+        others = tuple(path for path in self.weights if path in reached and path not in held)
+        vectorized = False
+        if others and self.query.is_free:
+            # Each framework has its own ways to fail at this, and the loop needs none of it.
+            with contextlib.suppress(Exception):
+                vectorized = len(_agreeing(self._compare(self._vectorized, others)[0])) == len(
+                    others
+                )
+        return Plan(held, others, vectorized, bool(largest) or not sizes)
+
+    def _compare(
+        self, method: Callable[[Batch, Any], dict[str, Gradients]], paths: Sequence[str]
+    ) -> tuple[dict[str, np.ndarray], Collection[str]]:
+        """The error and the size of what `method` gives, and the paths that autodiff reaches."""
 
         def trial(batch: Batch) -> Structure:
-            shares = ramp(self.values(batch))
+            with tracing() as trace:
+                shares = ramp(self.values(batch))
             expected, sizes = self.of_batch(batch, paths, shares), {}
-            for path, gradients in self._by_formula(batch, expected).items():
+            # A model that takes derivatives uses its kernels backward too, which no formula sees.
+            hopeless = trace.has_derivatives and method == self._by_formula
+            for path, gradients in ({} if hopeless else method(batch, list(expected))).items():
                 whole = gradients.whole()
                 error = ops.tensordot(shares, whole, 1) - expected[path]
                 sizes[path] = ops.stack([ops.max(ops.abs(error)), ops.max(ops.abs(whole))])
             return sizes, {path: ops.zeros(1) for path in expected}
 
-        sizes, reached = self.query.trial_step(trial).run()
-        if not reached:
-            raise ValueError(
-                f"The result does not depend differentiably on any of the weights {paths[:20]}."
-            )
-        largest = max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
-        # A gradient that is zero here, as behind a dead ReLU, confirms nothing.
-        held = tuple(
-            path
-            for path in paths
-            if path in sizes
-            and sizes[path][0] < 1e-4 * sizes[path][1] + 1e-7 * largest
-            and sizes[path][1] > 0
-        )
-        return Plan(
-            held,
-            tuple(path for path in paths if path in reached and path not in held),
-            bool(largest) or not sizes,
-        )
+        return self.query.trial_step(trial).run()
+
+
+def _agreeing(sizes: dict[str, np.ndarray]) -> list[str]:
+    largest = max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
+    return [path for path, (error, size) in sizes.items() if error <= 1e-4 * size + 1e-7 * largest]

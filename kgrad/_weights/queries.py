@@ -16,7 +16,7 @@ from kgrad._weights.choosing import WeightsLike
 from kgrad._weights.per_example import ExampleGradients
 
 # A convolution's windows are several times its input.
-_WIDTH = 4
+_WIDTH = 8
 
 
 def weight_gradients(

@@ -238,8 +238,8 @@ def tuned_at_any_size(on):
     if on and BACKEND == "tensorflow":
         for name in (
             "xla.MIN_MULTIPLICATIONS",
-            "gradients.MIN_FLIPPED_CHANNELS",
-            "gradients.MIN_FLIPPED_PLACES",
+            "faster.MIN_CHANNELS",
+            "faster.MIN_PLACES",
         ):
             stack.enter_context(mock.patch(f"kgrad._backend.tensorflow_{name}", 1))
     return stack

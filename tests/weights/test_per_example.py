@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import kgrad
+from kgrad._backend import native
 from kgrad._weights import per_example
 from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.autodiff import plain_attention
@@ -96,6 +97,24 @@ def test_all_three_equal_a_step_on_each_example(make, monkeypatch):
     assert set(plans[0].by_row) == {
         path for path in gradients if without_formula & set(path.split("/"))
     }
+    assert plans[0].vectorized or make is not odd
+
+
+@pytest.mark.parametrize("vectorizes", [True, False])
+def test_weights_under_a_derivative(vectorizes, monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError
+
+    inputs, x, y = keras.Input((3,)), normal(ROWS, 3), normal(ROWS, 3)
+    dense = layers.Dense if vectorizes else kgrad.Linear
+    net = keras.Sequential([inputs, dense(4, "tanh"), layers.Dense(1, use_bias=False)])
+    model = keras.Model(inputs, kgrad.Derivatives(net)(inputs)["gradient"])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    monkeypatch.setattr(
+        *((per_example.ExampleGradients, "_one_row") if vectorizes else (native, "map_rows")),
+        refuse,
+    )
+    close(list(kgrad.weight_gradients(model, x, y).values()), one_step_each(model, x, y))
 
 
 def test_a_target_chosen_weights_and_one_with_no_path():
