@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -10,13 +10,14 @@ from keras import ops, tree
 
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.explaining import Explanation
-from kgrad._attributions.feature_maps import FeatureMap, find_feature_map
+from kgrad._attributions.feature_maps import find_feature_map
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
+from kgrad._models.function import ForwardPass
 from kgrad._models.layer_tree import uses_dtype
 from kgrad._models.preprocessing import view_of
 from kgrad._models.selection import Selection
@@ -64,56 +65,68 @@ def grad_cam(
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    found: list[FeatureMap] = []
-
-    def with_layer(query: Query, selection: Selection) -> Selection:
-        found.append(find_feature_map(query, selection))
-        names = found[0].names
-        return dataclasses.replace(selection, wrt=names if found[0].by_frame else names[0])
-
-    query = Explanation(model, x, selection, batching, complete=with_layer)
-    function, (features,) = query.function, found
-
-    def arranged(value: Structure) -> Tensor:
-        return features.arrange(value if features.by_frame else {features.names[0]: value})
+    query = ClassActivation(model, x, selection, batching)
 
     def kernel(batch: Batch) -> Structure:
-        point, run = query.open(batch.x)
+        return query.coarse_maps(*query.open(batch.x), batch.indices)
+
+    def over_input(step: Step) -> Structure:
+        maps, classes = step.run()
+        for axis, matrix in enumerate(query.resizers(maps, step.batch.x), 1):
+            maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ matrix.astype(maps.dtype), -1, axis)
+        return maps, classes
+
+    maps = map(over_input, query.steps("grad_cam", kernel, query.capacity(), edit=query.noting))
+    size = math.prod(query.size_of(query.source.first))
+    values, classes = query.collect("Grad-CAM map", maps, size)
+    return Attribution(
+        values, query, "Grad-CAM", is_map=True, classes=classes, source=query.features.source
+    )
+
+
+class ClassActivation(Explanation):
+    """Its `wrt` is a feature map."""
+
+    def __init__(
+        self, model: keras.Layer, x: Data, selection: Selection, batching: Batching
+    ) -> None:
+        def with_layer(query: Query, selection: Selection) -> Selection:
+            self.features = found = find_feature_map(query, selection)
+            wrt = found.names if found.by_frame else found.names[0]
+            return dataclasses.replace(selection, wrt=wrt)
+
+        super().__init__(model, x, selection, batching, complete=with_layer)
+
+    def coarse_maps(
+        self, point: Structure, run: Callable[[Structure], ForwardPass], indices: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """At the size of the feature map, and the class of each. The arguments are `open`'s."""
+        function, features = self.function, self.features
+
+        def arranged(value: Structure) -> Tensor:
+            return features.arrange(value if features.by_frame else {features.names[0]: value})
 
         def score(value: Structure) -> tuple[Tensor, Structure]:
             forward = run(value)
             y, head = function.pick(forward)
-            chosen = function.target.choose(y, head, batch.indices)
+            chosen = function.target.choose(y, head, indices)
             maps = arranged(point if forward.point is None else forward.point)
             return function.target.scalar(y, chosen), (maps, class_of(y, head, chosen))
 
-        linearized = Linearization(score, point, half=uses_dtype(query.model, "float16"))
+        linearized = Linearization(score, point, half=uses_dtype(self.model, "float16"))
         gradient = arranged(linearized.like_x(linearized.pull([ops.ones_like(linearized.y)])))
         weights = ops.mean(gradient, tuple(range(1, len(gradient.shape) - 1)), keepdims=True)
         maps, classes = linearized.aux
         return ops.relu(ops.sum(weights * maps, -1)), classes
 
-    def size_of(x: Structure) -> list[int]:
-        return [tree.flatten(x)[features.source].shape[axis] for axis in features.axes]
+    def size_of(self, x: Structure) -> list[int]:
+        return [tree.flatten(x)[self.features.source].shape[axis] for axis in self.features.axes]
 
-    def over_input(step: Step) -> Structure:
-        (maps, classes), size = step.run(), size_of(step.batch.x)
-        return _resize(maps, size, view_of(query.model, size)), classes
-
-    maps = map(over_input, query.steps("grad_cam", kernel, query.capacity(), edit=query.noting))
-    values, classes = query.collect("Grad-CAM map", maps, math.prod(size_of(query.source.first)))
-    return Attribution(
-        values, query, "Grad-CAM", is_map=True, classes=classes, source=features.source
-    )
-
-
-def _resize(maps: np.ndarray, size: Sequence[int], view: list[tuple[float, float]]) -> np.ndarray:
-    """Linear interpolation between cell centres, and zero outside the `view`."""
-    for axis, (length, (start, extent)) in enumerate(zip(size, view), 1):
-        old, centres = maps.shape[axis], (np.arange(length) + 0.5 - start) / extent
-        at = np.clip(centres * old - 0.5, 0, old - 1)
-        shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0) * (
-            np.abs(centres - 0.5) < 0.5
-        )
-        maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ shares.astype(maps.dtype), -1, axis)
-    return maps
+    def resizers(self, maps: Tensor, x: Structure) -> Iterator[np.ndarray]:
+        """For each axis, the matrix that interpolates between cell centres; zero out of view."""
+        size = self.size_of(x)
+        for old, new, (start, extent) in zip(maps.shape[1:], size, view_of(self.model, size)):
+            centres = (np.arange(new) + 0.5 - start) / extent
+            at = np.clip(centres * old - 0.5, 0, old - 1)
+            shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0)
+            yield shares * (np.abs(centres - 0.5) < 0.5)

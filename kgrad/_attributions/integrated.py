@@ -75,8 +75,7 @@ def integrated_gradients(
     steps = require_count("steps", steps)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     query = Explanation(model, x, selection, Batching.of(batch_size, verbose, None, jit_compile))
-    query.rows.require_own_rows(query.model, "An integrated gradient")
-    _require_unchained(query)
+    require_integrable(query)
     start, is_data = baseline_of(query, baseline, baseline_input)
     trim = trimmer(query)
     survey = query.survey
@@ -97,13 +96,7 @@ def integrated_gradients(
         return around.value, begin, around.explained_class
 
     def along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor) -> Structure:
-        begins = begins_of(around)
-        path = [
-            begin + ops.reshape(alphas, (-1, *[1] * len(end.shape))) * (end - begin)
-            for begin, end in zip(around.enter(begins), around.center)
-        ]
-        gradients = around.leave(around.mean_gradient(path, weights))
-        shares = [g * (end - begin) for g, end, begin in zip(gradients, around.leaves, begins)]
+        shares = around.shares(begins_of(around), alphas, weights)
         return shares, [sum(sum_rows(f(share)) for share in shares) for f in (lambda s: s, ops.abs)]
 
     errors: list[np.ndarray] = []
@@ -145,6 +138,11 @@ def integrated_gradients(
             stacklevel=2,
         )
     return Attribution(values, query, "integrated gradient", delta=delta, classes=classes)
+
+
+def require_integrable(query: Query) -> None:
+    query.rows.require_own_rows(query.model, "An integrated gradient")
+    _require_unchained(query)
 
 
 def _require_unchained(query: Query) -> None:

@@ -112,13 +112,19 @@ class Neighbourhood:
         point = tree.flatten(self._function.open(x)[0])
         return [at_least_float32(point[at]) for at in self._positions]
 
-    def leave(self, gradients: list[Tensor]) -> list[Tensor]:
-        return self._affine.pull(gradients) if self._split else gradients
-
     def value_at(self, point: list[Tensor]) -> Tensor:
         return self._function.target.scalar(
             self._function.pick(self._runner(1)(point))[0], self.chosen
         )
+
+    def shares(self, begins: list[Tensor], alphas: Tensor, weights: Tensor) -> list[Tensor]:
+        """Integrated gradients: of the way from `begins`, the points `alphas`, with `weights`."""
+        path = [
+            begin + ops.reshape(alphas, (-1, *[1] * len(end.shape))) * (end - begin)
+            for begin, end in zip(self.enter(begins), self.center)
+        ]
+        gradients = self._leave(self.mean_gradient(path, weights))
+        return [g * (end - begin) for g, end, begin in zip(gradients, self.leaves, begins)]
 
     def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
         """`points` are `(group, rows, ...)`, and `weights` `(group,)`."""
@@ -129,14 +135,19 @@ class Neighbourhood:
                 self._function.target.scalar(self._function.pick(run(leaves))[0], chosen),
                 None,
             ),
-            [ops.reshape(point, (-1, *point.shape[2:])) for point in points],
+            [ops.reshape(point, (-1, *ops.shape(point)[2:])) for point in points],
             half=uses_dtype(self._function.model, "float16"),
         )
         gradients = linearized.pull([ops.ones_like(linearized.y)])
         return [
-            ops.tensordot(weights, ops.reshape(gradient, point.shape), 1)
+            ops.reshape(
+                ops.matmul(weights[None], ops.reshape(gradient, (group, -1))), ops.shape(point)[1:]
+            )
             for gradient, point in zip(gradients, points)
         ]
+
+    def _leave(self, gradients: list[Tensor]) -> list[Tensor]:
+        return self._affine.pull(gradients) if self._split else gradients
 
     def _runner(self, copies: int) -> Callable[[list[Tensor]], ForwardPass]:
         if split := self._split:

@@ -127,3 +127,10 @@ def has_plain_cpu_kernels() -> bool:
         one_dnn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", "tune")
         return not one_dnn() and not tf.config.list_physical_devices("GPU")
     return False
+
+
+def inner_graph(op: tf.Operation, attribute: str) -> Any:
+    """That of the function which `op` calls, such as the "body" of a loop."""
+    module = "tensorflow.python.ops.control_flow_util_v2"
+    find = _private(module, "get_func_graph", "export a loop to ONNX or LiteRT")
+    return find(op, [tensor.shape for tensor in op.inputs], op.get_attr(attribute).name)

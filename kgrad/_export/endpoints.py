@@ -12,6 +12,7 @@ from kgrad._core.passes import tracing
 from kgrad._core.structures import layout_of, replace_leaves, widened
 from kgrad._core.types import Structure
 from kgrad._engine.survey import intake_of, take_survey
+from kgrad._export.attributions import ATTRIBUTIONS
 from kgrad._export.signature import examples_of
 from kgrad._models.function import ModelFunction
 from kgrad._models.integers import as_tensors
@@ -21,7 +22,7 @@ from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
 
-DERIVATIVES = [name for name in OPERATORS if name != "value"]
+DERIVATIVES = [name for name in OPERATORS if name != "value"] + list(ATTRIBUTIONS)
 
 
 class Endpoint(NamedTuple):
@@ -37,20 +38,20 @@ def endpoints_of(
     signature: Structure,
     names: Sequence[str],
     columns: Columns,
+    steps: int,
 ) -> list[Endpoint]:
     """`serve`, and then an endpoint for each of the derivatives in `names`."""
     chosen = columns_by_derivative(columns, names, warn=True)
     example = examples_of(signature, 32)
     intake = intake_of(function.model, example)
     function = function.knowing(intake.behaviour, model)
+    plain = [name for name in names if name in OPERATORS]
     with tracing() as trace:
-        survey = take_survey(function, example, intake)
+        survey = take_survey(function, example, intake, of_weights=not plain)
     _require_no_python(function.model, trace.calls_host)
     function.target.check_range((None, *survey.output.shape))
-    point = survey.point
-    if any(OPERATORS[name].direction for name in names) and layout_of(
-        longer := examples_of(signature, 64)
-    ) != layout_of(example):
+    point, longer = survey.point, examples_of(signature, 64)
+    if any(OPERATORS[name].direction for name in plain) and layout_of(longer) != layout_of(example):
         point = tree.map_structure(
             _common_sizes, point, take_survey(function, longer, intake).point
         )
@@ -60,8 +61,21 @@ def endpoints_of(
         _require_no_python(function.model, native.calls_host())
         return outputs
 
-    serve = Endpoint("serve", forward, [signature])
-    return [serve, *(_derivative(name, function, point, signature, chosen) for name in names)]
+    def endpoint(name: str) -> Endpoint:
+        if name in OPERATORS:
+            return _derivative(name, function, point, signature, chosen)
+        attribute = ATTRIBUTIONS[name](model, example, function.selection, steps)
+        return Endpoint(
+            name, lambda x: _servable(function, attribute(_point(function, x))), [signature]
+        )
+
+    return [Endpoint("serve", forward, [signature]), *map(endpoint, names)]
+
+
+def _point(function: ModelFunction, x: Structure) -> Structure:
+    """As in the survey, half-precision inputs are differentiated in float32."""
+    is_raw = isinstance(function.model, Preprocessed)
+    return as_tensors(function.model, widened(x)) if is_raw else widened(x)
 
 
 def _common_sizes(short: Structure, long: Structure) -> Structure:
@@ -94,14 +108,7 @@ def _derivative(
     positions = [position for position, spec in enumerate(specs) if spec is not None]
 
     def compute(x: Structure, direction: Structure) -> Structure:
-        # As in the survey, half-precision inputs are differentiated in float32.
-        subject = FunctionAtPoint.of_model(
-            function,
-            as_tensors(function.model, widened(x))
-            if isinstance(function.model, Preprocessed)
-            else widened(x),
-            sums=OPERATORS[name].sums,
-        )
+        subject = FunctionAtPoint.of_model(function, _point(function, x), sums=OPERATORS[name].sums)
         if direction is not None:
             direction = replace_leaves(
                 point,
@@ -112,9 +119,7 @@ def _derivative(
                     (tree.flatten(subject.x)[at] for at in positions),
                 ),
             )
-        result = derive(subject, [name], Options(direction, columns))[name]
-        _require_no_python(function.model, native.calls_host())
-        return _servable(result)
+        return _servable(function, derive(subject, [name], Options(direction, columns))[name])
 
     if OPERATORS[name].direction is None:
         return Endpoint(name, lambda x: compute(x, None), [signature])
@@ -131,8 +136,9 @@ def _derivative(
     )
 
 
-def _servable(result: Structure) -> Structure:
+def _servable(function: ModelFunction, result: Structure) -> Structure:
     """A signature returns a tensor or a flat collection of them, and no `None`."""
+    _require_no_python(function.model, native.calls_host())
     pairs = tree.flatten_with_path(result)
     if all(len(path) <= 1 and leaf is not None for path, leaf in pairs):
         return result

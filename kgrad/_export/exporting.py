@@ -1,7 +1,8 @@
 """`export`."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,13 +17,20 @@ from kgrad._models.layer_tree import require_built, require_honest_precision, re
 from kgrad._models.preprocessing import for_inputs, setting_for
 from kgrad._models.selection import Selection
 from kgrad._operators.columns import Columns, numbered, require_feature_names
-from kgrad._settings.arguments import require_names
+from kgrad._settings.arguments import require_count, require_names
+
+_BACKENDS = {
+    "tf_saved_model": ("tensorflow", "jax"),
+    "onnx": ("tensorflow",),
+    "litert": ("tensorflow",),
+}
 
 
 def export(
     model: keras.Model,
     path: str | os.PathLike[str],
     *,
+    format: str = "tf_saved_model",
     derivatives: Sequence[str] = ("gradient",),
     target: TargetLike = None,
     output: str | int | None = None,
@@ -31,28 +39,35 @@ def export(
     preprocess: bool | None = None,
     columns: Columns = None,
     feature_names: Sequence[str] | None = None,
+    steps: int = 32,
     input_signature: Sequence[Any] | None = None,
     verbose: bool = False,
 ) -> None:
-    """Write a SavedModel with `serve`, and an endpoint and signature named after each derivative.
+    """Write a model that serves its own derivatives, for any number of rows and without kgrad.
 
-    It takes any number of rows and loads without kgrad. If exporting fails, an earlier export at
-    `path` stays whole.
+    A SavedModel has `serve`, and an endpoint and signature named after each derivative. An ONNX or
+    LiteRT file has the output `value` and one named after each derivative; it is run and compared
+    with `model` before it is written. If exporting fails, what was at `path` stays whole.
 
     Args:
-        model: A built model, on the TensorFlow or JAX back end.
-        path: The directory to write, or a URI that TensorFlow can write to.
-        derivatives: Any of "gradient", "jacobian", "hessian", "laplacian", "divergence", "jvp"
-            and "hvp". The last two take the direction as a second argument.
+        model: A built model.
+        path: The file to write. For a SavedModel, a directory or a URI that TensorFlow knows.
+        format: "tf_saved_model", from TensorFlow or JAX; or "onnx" or "litert", from TensorFlow
+            and with the extra of that name.
+        derivatives: Any of "gradient", "jacobian", "hessian", "laplacian", "divergence",
+            "grad_cam", "integrated_gradients", "jvp" and "hvp". The last two also take a direction.
         target, output, wrt, logits, preprocess: As in `kgrad.gradient`.
         columns, feature_names: As in `kgrad.Derivatives`.
+        steps: The points of "integrated_gradients", which start from zero.
         input_signature: As in `model.export`: a list that holds a `keras.InputSpec`, or a
             structure of them. Needed for a subclassed model whose inputs are not all floats.
-        verbose: Whether to print the endpoints.
+        verbose: Whether to print the endpoints or outputs.
 
     Raises:
-        NotImplementedError: On torch.
-        ValueError: If a keyword does not fit the model, or `path` holds something else.
+        NotImplementedError: If this back end cannot write the format.
+        ImportError: If its extra is not installed.
+        ValueError: If a keyword does not fit the model, `path` holds something else, or
+            the format has no operator for a part of the model.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
@@ -61,11 +76,7 @@ def export(
         >>> os.path.exists("saved/saved_model.pb")
         True
     """
-    if NAME == "torch":
-        raise NotImplementedError(
-            "`kgrad.export` needs the TensorFlow or JAX back end. Call `model.save('m.keras')`, "
-            "load that file in a process with KERAS_BACKEND=tensorflow, and export it there."
-        )
+    write, steps = _writer(format, path), require_count("steps", steps)
     names = require_names("derivatives", derivatives, DERIVATIVES)
     selection = Selection.of(target, output, wrt, logits, setting_for(model, preprocess))
     inner = require_layer(model)
@@ -76,6 +87,20 @@ def export(
         for_inputs(inner, examples_of(signature, 32), selection.preprocess), selection
     )
     columns = numbered(columns, require_feature_names(feature_names))
-    write_saved_model(
-        inner, endpoints_of(model, function, signature, names, columns), path, verbose
-    )
+    endpoints = endpoints_of(model, function, signature, names, columns, steps)
+    write(inner, endpoints, verbose=verbose)
+
+
+def _writer(kind: str, path: str | os.PathLike[str]) -> Callable[..., None]:
+    (kind,) = require_names("format", [kind], list(_BACKENDS))
+    if NAME not in _BACKENDS[kind]:
+        raise NotImplementedError(
+            f"`kgrad.export` cannot write {kind!r} from the {NAME} back end. Call "
+            "`model.save('m.keras')`, load that file in a process with KERAS_BACKEND=tensorflow, "
+            "and export it there."
+        )
+    if kind == "tf_saved_model":
+        return functools.partial(write_saved_model, path=path)
+    from kgrad._export.single_file import SingleFile  # It imports TensorFlow.
+
+    return SingleFile(kind, path).write

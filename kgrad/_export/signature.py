@@ -9,7 +9,7 @@ from keras import tree
 from kgrad._core.types import Structure
 from kgrad._models.inputs import declared_inputs, float_dtype
 from kgrad._models.preprocessing import preprocessor_of, tokenizer_of
-from kgrad._models.samples import rows_like
+from kgrad._models.samples import PROBE_ROWS, rows_like
 
 
 def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) -> Structure:
@@ -54,9 +54,10 @@ def _any_rows(shape: Sequence[Any], dtype: str, name: str | None = None) -> kera
     return keras.InputSpec(shape=(None, *shape[1:]), dtype=dtype, name=name)
 
 
-def examples_of(signature: Structure, unknown: int) -> Structure:
+def examples_of(signature: Structure, unknown: int, rows: int = PROBE_ROWS) -> Structure:
     """A few rows that fit the signature, with `unknown` for each size that it leaves open."""
     return rows_like(
         tree.map_structure(lambda s: keras.KerasTensor(s.shape, s.dtype), signature),
-        unknown=unknown,
+        rows,
+        unknown,
     )

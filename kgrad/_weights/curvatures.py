@@ -24,6 +24,7 @@ from kgrad._models.layer_tree import require_layer
 from kgrad._models.loss import loss_sources, outputs_from
 from kgrad._models.selection import Selection
 from kgrad._settings.arguments import require_names
+from kgrad._settings.extras import require_extra
 from kgrad._weights.choosing import WeightsLike, chosen_weights
 
 #: `scipy.sparse.linalg.LinearOperator`, which cannot be named without importing SciPy.
@@ -69,13 +70,7 @@ def curvature(
         >>> (kgrad.curvature(model, x, y, loss="mse") @ np.eye(2)).tolist()
         [[1.0, 0.0], [0.0, 4.0]]
     """
-    try:
-        from scipy.sparse import linalg
-    except ImportError as error:
-        raise ImportError(
-            "`curvature` needs SciPy, from kgrad's `scipy` extra. Install it with `pip install "
-            "scipy`."
-        ) from error
+    linalg = require_extra("scipy.sparse.linalg", "scipy", "`curvature`")
     (kind,) = require_names("kind", [kind], list(_PRODUCTS))
     selection = Selection.of(None, output, None, False, preprocess)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)

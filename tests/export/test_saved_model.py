@@ -182,3 +182,21 @@ def test_a_direction_has_any_length_that_the_input_has(tmp_path):
     kgrad.export(model, tmp_path, derivatives=["jvp", "hvp"])
     loaded, x, v = tf.saved_model.load(tmp_path), normal(2, 5, 1), normal(2, 5, 1, seed=1)
     close([np.asarray(loaded.jvp(x, v)), np.asarray(loaded.hvp(x, v))], [2 * x * v, 2 * v])
+
+
+@exports
+def test_attributions_are_endpoints(tmp_path):
+    import tensorflow as tf
+
+    convolution, dense = (
+        keras.layers.Conv2D(3, 1, use_bias=False),
+        keras.layers.Dense(2, use_bias=False),
+    )
+    pool = keras.layers.GlobalAveragePooling2D()
+    model = keras.Sequential([keras.Input((4, 5, 2)), convolution, pool, dense])
+    names, x = ("grad_cam", "integrated_gradients"), normal(3, 4, 5, 2)
+    kgrad.export(model, tmp_path, derivatives=names, target=1, steps=2)
+    loaded = tf.saved_model.load(tmp_path)
+    shares = x * (convolution.kernel.numpy()[0, 0] @ dense.kernel.numpy()[:, 1]) / 20
+    close(loaded.integrated_gradients(x).numpy(), shares)
+    close(loaded.grad_cam(x).numpy(), np.maximum(shares.sum(-1), 0))

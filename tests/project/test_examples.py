@@ -36,6 +36,7 @@ EXAMPLES = {
         r"sigmoid: .* vanish at layer 'sigmoid/hidden_\d'.*\ntanh: accuracy [\d.]+%\.\n",
         ["vanishing.png"],
     ),
+    "serving": (r"imported: \[\]\n.*\n.* by \de-0[5-9]", ["digits.onnx", "images.npy", "maps.npy"]),
     "sharpness": (r"(epoch .* by \de-0[5-9]\n){2}", []),
     "wrong_labels": (r"labels: (0\.9[7-9]|1\.00)", ["wrong_labels.png"]),
     "wgan_critic": (r"factor 10: gradient norm [01]\.", []),
@@ -54,6 +55,8 @@ def test_no_example_is_left_out():
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch, capsys):
+    if name == "serving" and BACKEND != "tensorflow":
+        pytest.skip("Only TensorFlow's graphs convert to ONNX")
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
