@@ -12,6 +12,7 @@ from kgrad._export.exporting import export
 from kgrad._queries.derivatives import gradient, hessian, hvp, jacobian, jvp, laplacian
 from kgrad._queries.of_loss import loss_gradient
 from kgrad._rules.decorator import custom_gradient
+from kgrad._solvers.minimizing import minimize
 from kgrad._weights.curvatures import curvature
 from kgrad._weights.queries import fisher_diagonal, weight_gradient_norms, weight_gradients
 from kgrad.callbacks import GradientMonitor, InputGradient, SelfInfluence
@@ -36,7 +37,7 @@ from kgrad.regularizers import (
     Regularized,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attribution",
@@ -77,6 +78,7 @@ __all__ = [
     "laplacian",
     "layers",
     "loss_gradient",
+    "minimize",
     "ops",
     "regularizers",
     "sensitivity",

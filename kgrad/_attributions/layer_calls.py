@@ -11,7 +11,6 @@ from kgrad._backend import native
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
-from kgrad._engine.data import count_rows
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
 from kgrad._engine.survey import dry_run
@@ -79,14 +78,7 @@ def on_sample(
     """A few rows of the data, and `compute` of them, both as arrays."""
     x = query.intake.cast(finite_rows(query.source.first, query.intake.fixed_rows or 2))
     x = varied(x) if moved else x
-    rows = count_rows(x)
-    step = Step(
-        native.brief_program(),
-        lambda batch: compute(batch.x),
-        query.model.variables,
-        Batch(x),
-        0,
-        rows,
-        rows,
+    step = Step.whole(
+        native.brief_program(), lambda batch: compute(batch.x), query.model.variables, Batch(x)
     )
     return x, step.run()

@@ -75,17 +75,20 @@ class Linearization:
         #: For each source, whether a path leads from it to `y`. Known after the first pull.
         self.connected = [True] * len(self._sources)
 
-    def pull(self, upstreams: Sequence[Tensor]) -> list[Tensor]:
+    def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor]:
         """The vector-Jacobian product, with what float16 would flush to zero recovered."""
         gradients = self.plain_pull(upstreams)
         if not self._half or self.trace.nonlinear_rules:
             return gradients
-        upstreams = [ops.stop_gradient(at_least_float32(upstream)) for upstream in upstreams]
-        largest = functools.reduce(ops.maximum, [ops.max(ops.abs(u)) for u in upstreams])
+        given = [
+            ops.stop_gradient(at_least_float32(ops.zeros_like(y) if upstream is None else upstream))
+            for upstream, y in zip(upstreams, self.outputs)
+        ]
+        largest = functools.reduce(ops.maximum, [ops.max(ops.abs(u)) for u in given])
         unit = ops.power(2.0, -ops.ceil(ops.log2(ops.maximum(largest, 1e-20))))
         best = [at_least_float32(gradient) for gradient in gradients]
         for scale in _HALF_SCALES:
-            scaled = self.plain_pull([upstream * (unit * scale) for upstream in upstreams])
+            scaled = self.plain_pull([upstream * (unit * scale) for upstream in given])
             scaled = [at_least_float32(gradient) / (unit * scale) for gradient in scaled]
             best = [ops.where(ops.isfinite(new), new, old) for new, old in zip(scaled, best)]
         # Only the value is mended: a derivative taken through the scale would underflow instead.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -48,6 +48,14 @@ class Step:
     padded_rows: int
     #: Variables that are to read as the earlier batches left them.
     state: Sequence[tuple[keras.Variable, np.ndarray]] = ()
+
+    @classmethod
+    def whole(
+        cls, program: Program, kernel: Kernel, variables: Sequence[keras.Variable], batch: Batch
+    ) -> Self:
+        """A batch on its own, with no padding."""
+        rows = next(len(leaf) for leaf in tree.flatten(batch.x) if leaf is not None)
+        return cls(program, kernel, variables, batch, 0, rows, rows)
 
     def run(self, *shared: np.ndarray | None) -> Structure:
         """The kernel's result as NumPy arrays, without the rows of the padding."""

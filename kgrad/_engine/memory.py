@@ -28,13 +28,17 @@ def rows_within_budget(numbers_per_row: int) -> int:
 
 
 def require_room(what: str, rows: int, numbers_per_row: int, remedy: str = _SMALLER_MATRIX) -> None:
-    needed = 4 * rows * numbers_per_row
+    entries = rows * numbers_per_row
+    subject = f"The {what} of {rows:,} rows has {entries:,} entries and"
+    require_bytes(subject, 4 * entries, f"Pass fewer rows, {remedy}")
+
+
+def require_bytes(subject: str, needed: int, remedy: str) -> None:
     total = _total_memory() if needed > _ALWAYS_FITS else None
     if total is not None and needed > total:
         raise ResultTooLargeError(
-            f"The {what} of {rows:,} rows has {rows * numbers_per_row:,} entries and needs "
-            f"{needed / 2**30:,.1f} GiB, but this machine has {total / 2**30:,.1f} GiB. Pass fewer "
-            f"rows, {remedy}."
+            f"{subject} needs {needed / 2**30:,.1f} GiB, but this machine has "
+            f"{total / 2**30:,.1f} GiB. {remedy}."
         )
 
 

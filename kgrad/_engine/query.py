@@ -203,7 +203,7 @@ class Query:
         targets = tree.map_structure(lambda leaf: narrowed(leaf, self.dtype), targets)
         indices = self._indices and resize_rows(self._indices.arrays[0].astype("int32"), rows)
         batch = Batch(self.intake.cast(x), indices, targets)
-        return Step(native.brief_program(), kernel, self.survey.variables, batch, 0, rows, rows)
+        return Step.whole(native.brief_program(), kernel, self.survey.variables, batch)
 
     def steps(
         self,

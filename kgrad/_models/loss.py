@@ -15,7 +15,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import is_float, sum_rows
-from kgrad._core.types import LossLike, Structure
+from kgrad._core.types import LossLike, Structure, TensorFunction
 from kgrad._models.calling import trains_in_fit
 from kgrad._models.function import ForwardPass, ModelFunction
 from kgrad._models.heads import Head
@@ -25,12 +25,21 @@ from kgrad._models.plain_layers import unfused
 
 
 def total_loss(
-    model: keras.Model, x: Structure, y: Structure, sample_weight: Structure, *, training: bool
+    model: keras.Model,
+    x: Structure,
+    y: Structure,
+    sample_weight: Structure,
+    *,
+    training: bool,
+    edit: TensorFunction = lambda outputs: outputs,
 ) -> Tensor:
-    """What a step of `fit`, or of `evaluate`, reports: regularizers and penalties included."""
+    """What a step of `fit`, or of `evaluate`, reports: regularizers and penalties included.
+
+    The outputs go through `edit` on their way to the loss.
+    """
     takes_mode = "training" in inspect.signature(model.compute_loss).parameters
     with getattr(model, "_kgrad_step", contextlib.nullcontext)(), unfused(all_layers(model)):
-        y_pred = model(x, training=training and trains_in_fit(model))
+        y_pred = edit(model(x, training=training and trains_in_fit(model)))
         mode = {"training": training} if takes_mode else {}
         value = model.compute_loss(x, y, y_pred, sample_weight, **mode)
     return ops.sum(value) * native.replica_count()

@@ -1,8 +1,11 @@
 """The meaning of `columns`: entries of a flattened example."""
 
+import numbers
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import example_size
@@ -26,6 +29,31 @@ def resolve_columns(columns: Sequence[int] | None, x: Structure) -> list[int]:
             f"Received: columns={columns!r}"
         )
     return [int(column) % size for column in listed]
+
+
+def as_along(
+    along: int | str | Sequence[int | str], names: Sequence[str] | None
+) -> tuple[int, ...]:
+    """The columns of a partial derivative as positions, in their order and with their repeats."""
+    listed = numbered(
+        list(along) if isinstance(along, list | tuple | np.ndarray) else [along], names
+    )
+    if not all(isinstance(c, numbers.Integral) and not isinstance(c, bool) for c in listed):
+        raise TypeError(
+            "A partial derivative is given by one column for each order, as positions or names, "
+            f"such as (0, 1, 1). Received: {along!r}"
+        )
+    return tuple(map(int, listed))
+
+
+def resolve_along(along: Sequence[int], x: Structure) -> tuple[int, ...]:
+    size = example_size(floats_of(x))
+    if size and not all(-size <= column < size for column in along):
+        raise ValueError(
+            f"The columns of a partial derivative must be positions from 0 to {size - 1} in a "
+            f"flattened example. Received: {tuple(along)}"
+        )
+    return tuple(column % (size or 1) for column in along)
 
 
 def columns_by_derivative(

@@ -29,6 +29,8 @@ class Options:
     direction: Structure = None
     #: By the name of the derivative.
     columns: Mapping[str, Sequence[int] | None] = dataclasses.field(default_factory=dict)
+    #: Further results, by name: the columns along which each is differentiated.
+    partials: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
 
 
 class FirstOrder:

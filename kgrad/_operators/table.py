@@ -7,11 +7,12 @@ from typing import Any
 from kgrad._core.structures import floats_of
 from kgrad._core.types import Structure
 from kgrad._operators import matrices
-from kgrad._operators.columns import resolve_columns
+from kgrad._operators.columns import resolve_along, resolve_columns
 from kgrad._operators.dense_chain import DenseChain
 from kgrad._operators.formulas import FirstOrder, Options, SecondOrder
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.matrices import require_rows
+from kgrad._operators.partials import partial_derivatives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,8 @@ def derive(
     subject: FunctionAtPoint, names: Collection[str], options: Options = _NO_OPTIONS
 ) -> dict[str, Structure]:
     """The derivatives with these names, from one shared pass."""
+    if options.partials:
+        return _with_partials(subject, names, options)
     asked = {name: operator for name, operator in OPERATORS.items() if name in names}
     if any(operator.per_example for operator in asked.values()):
         require_rows(floats_of(subject.x), "`x`")
@@ -116,3 +119,17 @@ def derive(
         return apply(FirstOrder(subject))
     second_order = SecondOrder(subject, alongside=apply)
     return second_order.first_order_results | apply(second_order)
+
+
+def _with_partials(
+    subject: FunctionAtPoint, names: Collection[str], options: Options
+) -> dict[str, Structure]:
+    def innermost(inner: FunctionAtPoint) -> dict[str, Structure]:
+        if {*names} <= {"value"}:
+            return {"value": inner.f(inner.x)[0]}
+        return derive(inner, {"value", *names}, dataclasses.replace(options, partials={}))
+
+    require_rows(floats_of(subject.x), "`x`")
+    subject.require_own_rows("A partial derivative")
+    partials = {name: resolve_along(along, subject.x) for name, along in options.partials.items()}
+    return partial_derivatives(subject, partials, innermost)

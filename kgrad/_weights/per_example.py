@@ -33,6 +33,8 @@ from kgrad._weights.upstreams import upstreams_at
 
 #: Turns the `Gradients` of a weight into what is wanted. It also gets a 1 for each real row.
 Reduction: TypeAlias = Callable[[Gradients, Tensor], Tensor]
+#: The passes that a row counts for: a convolution's windows are several times its input.
+WIDTH = 8
 _USES = 4
 
 
@@ -123,6 +125,15 @@ class ExampleGradients:
                 else:
                     found |= functools.reduce(functools.partial(tree.map_structure, np.add), parts)
             yield step.rows, found
+
+    def whole(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """The `results` that are the gradients themselves."""
+        width = WIDTH + self.size // self.query.survey.activations
+        return self.results("whole", lambda each, _: each.whole(), per_row=True, width=width)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
 
     def values(self, batch: Batch) -> Tensor:
         """What is differentiated, `(rows,)`."""

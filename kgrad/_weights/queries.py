@@ -1,6 +1,5 @@
 """Weight gradients for each example, and what is made of their squares."""
 
-import math
 import warnings
 
 import keras
@@ -13,10 +12,7 @@ from kgrad._engine.batching import Batching
 from kgrad._engine.memory import require_room
 from kgrad._models.selection import Selection
 from kgrad._weights.choosing import WeightsLike
-from kgrad._weights.per_example import ExampleGradients
-
-# A convolution's windows are several times its input.
-_WIDTH = 8
+from kgrad._weights.per_example import WIDTH, ExampleGradients
 
 
 def weight_gradients(
@@ -66,14 +62,12 @@ def weight_gradients(
     selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
     examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
-    query, size = examples.query, _size(examples)
+    query, size = examples.query, examples.size
     remedy = (
         "choose fewer `weights=`, or use `weight_gradient_norms`, which keeps one number for each"
     )
     require_room("weight gradient", query.source.expected_rows, size, remedy)
-    width = _WIDTH + size // query.survey.activations
-    results = examples.results("whole", lambda each, _: each.whole(), per_row=True, width=width)
-    found = query.collect("weight gradient", (part for _, part in results), size)
+    found = query.collect("weight gradient", (part for _, part in examples.whole()), size)
     return {path: found.get(path) for path in examples.weights}
 
 
@@ -115,7 +109,7 @@ def weight_gradient_norms(
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
     examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
     results = examples.results(
-        "norms", lambda each, _: each.squared_norms(), per_row=True, width=_WIDTH
+        "norms", lambda each, _: each.squared_norms(), per_row=True, width=WIDTH
     )
     norms = (np.sqrt(np.maximum(sum(part.values()), 0)) for _, part in results)
     return examples.query.collect("norm of the weight gradient", norms, 1)
@@ -165,7 +159,7 @@ def fisher_diagonal(
         leaf is None or (leaf.ndim < 3 and is_float(leaf))
         for leaf in tree.flatten(query.source.first)
     )
-    width = _WIDTH + (0 if flat else _size(examples) // query.survey.activations)
+    width = WIDTH + (0 if flat else examples.size // query.survey.activations)
     totals: dict[str, np.ndarray] = {}
     for count, part in examples.results(
         "squares", lambda each, counted: each.summed_squares(counted), per_row=False, width=width
@@ -182,7 +176,3 @@ def fisher_diagonal(
         path: (totals[path] / rows).astype(query.dtype) if path in totals else None
         for path in examples.weights
     }
-
-
-def _size(examples: ExampleGradients) -> int:
-    return sum(math.prod(weight.shape) for weight in examples.weights.values())

@@ -19,7 +19,13 @@ from kgrad._models.integers import as_tensors, warn_of_integers_left_out
 from kgrad._models.layer_tree import require_honest_precision, require_layer, row_coupling_layers
 from kgrad._models.preprocessing import setting_for
 from kgrad._models.selection import Selection
-from kgrad._operators.columns import Columns, columns_by_derivative, numbered, require_feature_names
+from kgrad._operators.columns import (
+    Columns,
+    as_along,
+    columns_by_derivative,
+    numbered,
+    require_feature_names,
+)
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
@@ -40,7 +46,10 @@ class Derivatives(keras.Layer):
         target, output, wrt, logits, preprocess: As in `kgrad.gradient`.
         columns: The columns of the Laplacian; or a dict with those of "laplacian" and of
             "divergence", as in `kgrad.ops`.
-        feature_names: A name for each entry of an example, so that `columns` can use them.
+        partials: Further entries of the dict, by name: the columns along which each is
+            differentiated, as in `kgrad.ops.partial_derivative`. With them, `derivatives` may be
+            empty.
+        feature_names: A name for each entry of an example, for `columns` and `partials` to use.
 
     Examples:
         >>> energy = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "softplus")])
@@ -61,6 +70,7 @@ class Derivatives(keras.Layer):
         logits: bool = False,
         preprocess: bool | None = None,
         columns: Columns = None,
+        partials: Mapping[str, Sequence[int | str]] | None = None,
         feature_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -70,7 +80,9 @@ class Derivatives(keras.Layer):
         # The model's own layers cast; inputs cast here would round the derivatives too.
         super().__init__(**{"dtype": float_dtype(model), "autocast": False, **kwargs})
         self.model = model
-        self.derivatives = require_names("derivatives", derivatives, _NAMES)
+        none = partials and isinstance(derivatives, list | tuple) and not derivatives
+        self.derivatives = () if none else require_names("derivatives", derivatives, _NAMES)
+        self.partials = _checked_partials(partials, require_feature_names(feature_names))
         self.target, self.wrt, self.logits = target, selection.wrt, logits
         self.preprocess = selection.preprocess
         self.output_key = output  # `Layer.output` is taken.
@@ -78,7 +90,9 @@ class Derivatives(keras.Layer):
         columns_by_derivative(self.columns, self.derivatives, warn=True)
         self.supports_masking = True
         self._refuse_coupled_rows()
-        if any(OPERATORS[name].second_order for name in self.derivatives) and not callable(target):
+        bends = any(OPERATORS[name].second_order for name in self.derivatives)
+        bends |= any(len(along) > 1 for along in self.partials.values())
+        if bends and not callable(target):
             warn_if_piecewise_linear(model)
 
     def build(self, input_shape: Structure) -> None:
@@ -93,7 +107,9 @@ class Derivatives(keras.Layer):
         x = as_tensors(function.model, inputs)
         if self.wrt is None:
             warn_of_integers_left_out(self.model, x, f"Layer '{self.name}'")
-        options = Options(columns=columns_by_derivative(self.columns, self.derivatives))
+        options = Options(
+            None, columns_by_derivative(self.columns, self.derivatives), self.partials
+        )
         sums = any(OPERATORS[name].sums for name in self.derivatives)
         with tracing(orders=1):
             subject = FunctionAtPoint.of_model(function, x, training=bool(training), sums=sums)
@@ -101,11 +117,11 @@ class Derivatives(keras.Layer):
         likes = {"point": subject.x, "output": results["value"]}
         for name in [name for name in results if name != "value"]:
             results[name] = tree.map_structure(_finish_first, results[name])
-            like = likes.get(OPERATORS[name].shaped_like or "")
+            like = likes.get((OPERATORS[name].shaped_like or "") if name in OPERATORS else "output")
             for leaf, model in zip(tree.flatten(results[name]), tree.flatten(like)):
                 if leaf is not None and model is not None:
                     with_mask(leaf, get_mask(model))
-        return drop_missing({name: results[name] for name in self.derivatives})
+        return drop_missing({name: results[name] for name in (*self.derivatives, *self.partials)})
 
     def compute_mask(self, inputs: Structure, previous_mask: Tensor) -> None:
         return None  # `call` sets them: each result has the mask of what it is shaped like.
@@ -117,6 +133,7 @@ class Derivatives(keras.Layer):
             "derivatives": list(self.derivatives),
             **self._selection().get_config(),
             "columns": _plain(self.columns, list),
+            **({"partials": _plain(self.partials, list)} if self.partials else {}),
         }
 
     @classmethod
@@ -133,6 +150,20 @@ class Derivatives(keras.Layer):
                 "rows of a batch in training, so derivatives per example would be wrong. Use "
                 "LayerNormalization, or freeze it with `trainable=False`."
             )
+
+
+def _checked_partials(
+    partials: Mapping[str, Sequence[int | str]] | None, names: list[str] | None
+) -> dict[str, tuple[int, ...]]:
+    if partials is not None and not (
+        isinstance(partials, Mapping)
+        and all(isinstance(key, str) and key not in OPERATORS for key in partials)
+    ):
+        raise ValueError(
+            "`partials` must be a dict from names to columns, such as {'u_xx': (1, 1)}, and its "
+            f"names none of {list(OPERATORS)}. Received: partials={partials!r}"
+        )
+    return {key: as_along(along, names) for key, along in (partials or {}).items()}
 
 
 def _finish_first(leaf: Tensor) -> Structure:

@@ -2,7 +2,7 @@
 
 from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
 from kgrad.ops._host import numpy_function
-from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian
+from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian, partial_derivative
 
 __all__ = [
     "divergence",
@@ -12,6 +12,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "laplacian",
+    "partial_derivative",
     "numpy_function",
     "value_and_gradient",
     "vjp",

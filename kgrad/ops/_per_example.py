@@ -8,7 +8,7 @@ from kgrad._core.tensors import static_size
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._graph.flatness import warn_if_piecewise_linear
 from kgrad._models.arrays import as_arrays
-from kgrad._operators.columns import ColumnList, numbered, require_feature_names
+from kgrad._operators.columns import ColumnList, as_along, numbered, require_feature_names
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import derive
@@ -110,11 +110,50 @@ def divergence(
     return _over_columns("divergence", f, x, columns, feature_names)
 
 
+@native.untraced
+def partial_derivative(
+    f: TensorFunction,
+    x: Structure,
+    along: int | str | Sequence[int | str],
+    *,
+    feature_names: Sequence[str] | None = None,
+) -> Structure:
+    """A derivative of any order of each example's outputs.
+
+    For several that share work, use `kgrad.Derivatives(partials=...)`.
+
+    Args:
+        f: A function of one argument, or a model. Its rows must not affect each other.
+        x: A tensor with the batch on its first axis, or a nested structure of them.
+        along: An entry of a flattened example for each order: `(0, 1, 1)` is ∂³f/∂x₀∂x₁².
+        feature_names: A name for each entry, so that `along` can use them.
+
+    Returns:
+        Tensors shaped like `f(x)`.
+
+    Examples:
+        >>> f = lambda x: x[:, 0] * x[:, 1] ** 3
+        >>> ops.convert_to_numpy(kgrad.ops.partial_derivative(f, [[1.0, 2.0]], (0, 1, 1))).tolist()
+        [12.0]
+    """
+    subject, names = _with_names(f, x, feature_names)
+    columns = as_along(along, names)
+    if len(columns) > 1:
+        warn_if_piecewise_linear(f)
+    return derive(subject, [], Options(partials={"partial": columns}))["partial"]
+
+
 def _over_columns(
     name: str, f: TensorFunction, x: Structure, columns: ColumnList, names: Sequence[str] | None
 ) -> Structure:
+    subject, names = _with_names(f, x, names)
+    return derive(subject, [name], Options(columns={name: numbered(columns, names)}))[name]
+
+
+def _with_names(
+    f: TensorFunction, x: Structure, names: Sequence[str] | None
+) -> tuple[FunctionAtPoint, list[str] | None]:
     if hasattr(x, "columns"):
         x, names = as_arrays(f, x), list(x.columns) if names is None else names
     subject = FunctionAtPoint.of_function(f, x)
-    names = require_feature_names(names, static_size(floats_of(subject.x)))
-    return derive(subject, [name], Options(columns={name: numbered(columns, names)}))[name]
+    return subject, require_feature_names(names, static_size(floats_of(subject.x)))

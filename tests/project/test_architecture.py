@@ -14,7 +14,7 @@ LEVELS = [
     ("_operators",),
     ("ops", "_engine", "_checking", "layers", "regularizers"),
     ("_queries", "_attributions", "_weights"),
-    ("callbacks", "_export"),
+    ("callbacks", "_export", "_solvers"),
     ("__init__",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

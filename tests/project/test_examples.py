@@ -23,6 +23,8 @@ EXAMPLES = {
     "equilibrium": (r"worst residual in the last batch: \d\.\de-0[4-9]", []),
     "feedback_alignment": (r"wrong: \['inputs'\]\n.*passed: True", []),
     "forces": (r"force error, relative: 0\.[0-6]", []),
+    "kdv": (r"a = -?\d.*, b = -?\d", []),
+    "poisson": (r"relative L2 error: \d\.\de-0[67]", ["poisson.png"]),
     "monotone": (r"factor 100: .* violations [01]?\d\.\d%", ["monotone.png"]),
     "pushforward": (r"rises most: 8; falls most: 3", []),
     "quantization": (

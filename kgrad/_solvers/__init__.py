@@ -1,0 +1,1 @@
+"""`minimize`, with a file for each method."""

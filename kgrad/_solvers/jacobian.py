@@ -1,0 +1,110 @@
+"""The Jacobian of a model's outputs in its weights."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._backend import Tensor
+from kgrad._core.structures import floats_of
+from kgrad._core.tensors import as_matrix
+from kgrad._core.types import Structure
+from kgrad._engine.batching import Batching
+from kgrad._engine.data import resize_rows
+from kgrad._models.inputs import float_dtype
+from kgrad._models.selection import Selection
+from kgrad._models.targets import Target
+from kgrad._solvers.squares import Squares
+from kgrad._weights.per_example import ExampleGradients
+
+
+class OutputJacobian:
+    """From each example's weight gradients where that is seen to hold, else one entry at a time."""
+
+    def __init__(self, squares: Squares, wanted: np.ndarray, batch_size: int | None) -> None:
+        """`wanted` flags the entries of the outputs that have a row in the matrix."""
+        objective = squares.objective
+        self._squares, self._wanted = squares, wanted
+        self._matrix = np.zeros((np.count_nonzero(wanted), objective.ends[-1]))
+        self._columns = {
+            id(weight): slice(end - math.prod(weight.shape), end)
+            for weight, end in zip(objective.weights, objective.ends)
+        }
+        #: For each entry of the outputs, its row, or -1.
+        self._rows = squares.by_chunk(np.where(wanted, np.cumsum(wanted) - 1, -1))
+        self._parts: list[tuple[np.ndarray, ExampleGradients]] | None = None
+        # A model may reject one row alone in any way, and the general path needs no such thing.
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            parts = list(self._by_example(Batching(batch_size, 0)))
+            self._fill(parts)
+            self._parts = parts if self._agrees_with_autodiff() else None
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        """At the weights that the model holds, which are these. The caller may overwrite it."""
+        if self._parts is not None:
+            self._fill(self._parts)
+            return self._matrix
+        for at, rows in enumerate(self._rows):
+            for entry in np.flatnonzero(rows >= 0):
+                one_hot = np.arange(len(rows)) == entry
+                self._matrix[rows[entry]] = self._squares.pull(weights, at, one_hot)
+        return self._matrix
+
+    def _by_example(self, batching: Batching) -> Iterator[tuple[np.ndarray, ExampleGradients]]:
+        """For each entry of an example's outputs, its rows in the matrix and its gradients."""
+        objective = self._squares.objective
+        outputs = [_OneOutput(objective.model, at) for at in range(len(self._squares.shapes[0]))]
+        for chunk, shapes, rows in zip(objective.chunks, self._squares.shapes, self._rows):
+            blocks = np.split(rows, np.cumsum(list(map(math.prod, shapes))))
+            for output, shape, block in zip(outputs, shapes, blocks):
+                # An input with another number of rows is not one that this output reads.
+                x = tree.map_structure(functools.partial(resize_rows, rows=shape[0]), chunk.x)
+                for entry, places in enumerate(block.reshape(shape[0], -1).T):
+                    if (places >= 0).any():
+                        selection = Selection(Target.of(entry), preprocess=False)
+                        yield (
+                            places,
+                            ExampleGradients(
+                                output, x, None, None, None, None, selection, batching
+                            ),
+                        )
+
+    def _fill(self, parts: list[tuple[np.ndarray, ExampleGradients]]) -> None:
+        for places, examples in parts:
+            start = 0
+            for count, found in examples.whole():
+                rows, start = places[start : start + count], start + count
+                kept = slice(None) if (rows >= 0).all() else rows >= 0
+                block = np.zeros((count, self._matrix.shape[1]), examples.query.dtype)
+                for path, gradients in found.items():
+                    block[:, self._columns[id(examples.weights[path])]] = gradients.reshape(
+                        count, -1
+                    )
+                self._matrix[rows[kept]] = block[kept]
+
+    def _agrees_with_autodiff(self) -> bool:
+        upstream = np.random.default_rng(0).standard_normal(len(self._wanted)) * self._wanted
+        weights = self._squares.objective.best
+        expected = sum(
+            self._squares.pull(weights, at, part)
+            for at, part in enumerate(self._squares.by_chunk(upstream))
+        )
+        error = np.linalg.norm(upstream[self._wanted] @ self._matrix - expected)
+        return bool(error <= 1e-3 * np.linalg.norm(self._matrix))
+
+
+class _OneOutput(keras.Model):
+    """One of a model's float outputs, as a matrix."""
+
+    def __init__(self, model: keras.Model, position: int) -> None:
+        super().__init__(dtype=float_dtype(model), autocast=False)
+        self.model, self.position, self.built = model, position, True
+
+    def call(self, x: Structure) -> Tensor:
+        return as_matrix([floats_of(self.model(x, training=False))[self.position]])

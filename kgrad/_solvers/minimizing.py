@@ -1,0 +1,114 @@
+"""`minimize`."""
+
+import warnings
+from collections.abc import Sequence
+
+import keras
+
+from kgrad._core.types import Data
+from kgrad._engine.batching import Batching
+from kgrad._engine.streams import is_stream
+from kgrad._models.layer_tree import require_honest_precision
+from kgrad._settings.arguments import require_count, require_names
+from kgrad._settings.extras import require_extra
+from kgrad._solvers.chunks import read_whole, split
+from kgrad._solvers.lbfgs import Lbfgs
+from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
+from kgrad._solvers.objective import NOT_FINITE, Objective, Stop
+from kgrad._solvers.reporting import Reporter, evaluated
+
+_METHODS = {"lbfgs": Lbfgs, "levenberg_marquardt": LevenbergMarquardt}
+
+
+def minimize(
+    model: keras.Model,
+    x: Data,
+    y: Data = None,
+    *,
+    method: str = "lbfgs",
+    max_iterations: int = 1000,
+    batch_size: int | None = None,
+    sample_weight: Data = None,
+    validation_data: Data = None,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    verbose: str | int = "auto",
+) -> keras.callbacks.History:
+    """Train a small model with a second-order method, on all rows as one batch.
+
+    It minimises the loss that `evaluate` reports, in the trainable weights. However it ends, even
+    by an exception, the model holds the finite weights with the lowest loss so far.
+
+    Args:
+        model: A compiled model. Its optimizer is not used.
+        x, y, sample_weight: As in `fit`, but the inputs may differ in their number of rows.
+        method: "lbfgs", or "levenberg_marquardt" for a loss of squared errors.
+        max_iterations: The most to run. To callbacks, each is an epoch.
+        batch_size: The most rows to run at once. It bounds memory, and changes no result.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a data set.
+        callbacks, verbose: As in `fit`.
+
+    Returns:
+        A `keras.callbacks.History`, whose `stop_reason` says why it stopped.
+
+    Raises:
+        ValueError: If a trainable weight has a constraint, the loss is not finite at the start, or
+            it does not suit `method` or `batch_size`.
+        MemoryError: If Levenberg-Marquardt's matrices would not fit in memory.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(loss="mse")
+        >>> history = kgrad.minimize(model, [[0.0], [1.0]], [1.0, 3.0], verbose=0)
+        >>> [round(weight.item(), 3) for weight in model.get_weights()]
+        [2.0, 1.0]
+    """
+    (method,) = require_names("method", [method], list(_METHODS))
+    max_iterations, batching = (
+        require_count("max_iterations", max_iterations),
+        Batching.of(batch_size, verbose),
+    )
+    require_extra("scipy", "scipy", "`minimize`")
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise ValueError(
+            "`model` must be a compiled Keras model; `model.compile(loss=...)` is enough. "
+            f"Received: model={model!r}"
+        )
+    require_honest_precision(model)
+    whole = read_whole(model, x, y, sample_weight)
+    chunks, validation = split(whole, batching.batch_size), []
+    if validation_data is not None:
+        parts = (
+            (validation_data, None, None)
+            if is_stream(validation_data)
+            else keras.utils.unpack_x_y_sample_weight(validation_data)
+        )
+        validation = split(read_whole(model, *parts), batching.batch_size)
+    for batches in filter(None, (chunks, validation)):
+        evaluated(model, batches[:1])  # Builds the model and its loss, and finds what does not fit.
+    _require_free_weights(model)
+
+    objective = Objective(model, whole, chunks)
+    solver = _METHODS[method](objective, batching.batch_size)
+    reporter = Reporter(
+        objective, validation, callbacks, max_iterations, 1 if verbose == "auto" else int(verbose)
+    )
+    reporter.begin()
+    try:
+        reason = solver.solve(reporter.after_iteration)
+    except Stop as stop:
+        reason = str(stop)
+    finally:
+        objective.assign_best()
+    if reason == NOT_FINITE:
+        warnings.warn(f"`minimize` stopped: {reason}.", RuntimeWarning, stacklevel=2)
+    return reporter.end(reason)
+
+
+def _require_free_weights(model: keras.Model) -> None:
+    if not model.trainable_weights:
+        raise ValueError(f"Model '{model.name}' has no trainable weights. Unfreeze some.")
+    if bound := [w.path for w in model.trainable_weights if w.constraint is not None]:
+        raise ValueError(
+            f"`minimize` cannot keep the constraints of {bound[:10]}. Build them into the layer, "
+            "as with a softplus for a positive weight, or use `fit`."
+        )

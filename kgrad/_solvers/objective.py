@@ -1,0 +1,98 @@
+"""The loss that `evaluate` reports, as a function of one vector of weights."""
+
+import math
+
+import keras
+import numpy as np
+from keras import ops
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.interface import Program
+from kgrad._core.linearization import Linearization
+from kgrad._core.state import isolated
+from kgrad._core.types import Structure, TensorFunction
+from kgrad._engine.compiler import use_xla
+from kgrad._engine.loop import Batch, Kernel, Step
+from kgrad._models.inputs import float_dtype
+from kgrad._models.layer_tree import uses_dtype
+from kgrad._models.loss import total_loss
+from kgrad._solvers.chunks import LossTerms
+
+CONVERGED = "no step lowers the loss any further"
+NOT_FINITE = "the loss or its gradient is not finite, however short the step"
+
+
+class Stop(Exception):
+    """Ends a solver from inside. Its message is the reason."""
+
+
+class Objective:
+    """The model's own weights change only in `assign_best`."""
+
+    def __init__(self, model: keras.Model, whole: Batch, chunks: list[Batch]) -> None:
+        self.model, self.chunks, self.weights = model, chunks, list(model.trainable_weights)
+        self.dtype, self._terms = float_dtype(model), LossTerms(model)
+        self._shares = self._terms.shares(whole, chunks) if len(chunks) > 1 else None
+        self._program = self.program()
+        #: Where each weight ends in the vector.
+        self.ends = np.cumsum([math.prod(weight.shape) for weight in self.weights])
+        #: The weights with the lowest finite loss so far, and that loss.
+        self.best = np.concatenate([w.numpy().ravel() for w in self.weights], dtype="float64")
+        self.lowest = math.inf
+
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+        """The loss and its gradient."""
+
+        def kernel(batch: Batch) -> Structure:
+            flat, shares = batch.shared
+            linearized = self.linearize(lambda point: self.loss(batch, point, shares), flat)
+            return linearized.y, linearized.pull([ops.ones_like(linearized.y)])[0]
+
+        results = [self.run(self._program, kernel, at, vector) for at in range(len(self.chunks))]
+        loss, gradient = (np.sum(each, axis=0, dtype="float64") for each in zip(*results))
+        self.note(vector, float(loss), gradient)
+        return float(loss), gradient
+
+    def note(self, vector: np.ndarray, loss: float, gradient: np.ndarray) -> None:
+        finite = math.isfinite(loss) and np.isfinite(gradient).all()
+        if not finite and self.lowest == math.inf:
+            raise ValueError(
+                f"The loss or its gradient is not finite at the start; the loss is {loss}. Look "
+                "for NaN in the data, and for a square root, logarithm or division at zero."
+            )
+        if finite and loss < self.lowest and np.isfinite(vector).all():
+            self.best, self.lowest = vector.copy(), loss
+
+    def assign_best(self) -> None:
+        for weight, part in zip(self.weights, np.split(self.best, self.ends[:-1])):
+            weight.assign(ops.convert_to_tensor(part.reshape(weight.shape), weight.dtype))
+
+    def program(self) -> Program:
+        return native.program(use_xla(self.model, "auto"))
+
+    def run(
+        self, program: Program, kernel: Kernel, at: int, vector: np.ndarray, *shared: Structure
+    ) -> Structure:
+        """The kernel on one chunk. It is shared the vector, the chunk's shares, and `shared`."""
+        shares = None if self._shares is None else self._shares[at].astype(self.dtype)
+        step = Step.whole(program, kernel, self.model.variables, self.chunks[at])
+        with np.errstate(over="ignore"):
+            return step.run(vector.astype(self.dtype), shares, *shared)
+
+    def linearize(self, f: TensorFunction, x: Structure) -> Linearization:
+        def no_path() -> ValueError:
+            return ValueError("The loss does not depend differentiably on any trainable weight.")
+
+        half = uses_dtype(self.model, "float16")
+        return Linearization(lambda point: (f(point), None), x, half=half, no_path=no_path)
+
+    def loss(
+        self, batch: Batch, flat: Tensor, shares: Tensor | None, edit: TensorFunction = lambda y: y
+    ) -> Tensor:
+        """In a kernel, what one chunk adds to the loss."""
+        parts = ops.split(flat, self.ends[:-1].tolist()) if len(self.ends) > 1 else [flat]
+        values = [ops.cast(ops.reshape(p, w.shape), w.dtype) for p, w in zip(parts, self.weights)]
+        with isolated(zip(self.weights, values)):
+            if shares is None:
+                return total_loss(self.model, batch.x, *batch.argument, training=False, edit=edit)
+            return ops.sum(self._terms(batch, edit)[0] * shares)

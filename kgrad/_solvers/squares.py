@@ -1,0 +1,155 @@
+"""A loss as a sum of squares of the model's outputs, and whatever is left beside those."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from kgrad._backend import Tensor, native
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.state import isolated
+from kgrad._core.structures import float_positions, floats_of, replace_leaves, to_tensors
+from kgrad._core.tensors import ramp
+from kgrad._core.types import Shape, Structure
+from kgrad._engine.loop import Batch
+from kgrad._models.layer_tree import all_layers
+from kgrad._solvers.objective import Objective
+
+# Far enough to leave the quadratic part of a Huber loss.
+_FAR = 1e4
+
+
+class Point(NamedTuple):
+    weights: np.ndarray
+    loss: float
+    #: The gradient in the outputs: those of each chunk in turn, flattened and joined.
+    slopes: np.ndarray
+    #: The gradient in the weights with the outputs held still: of regularizers and `add_loss`.
+    rest: np.ndarray
+
+
+class Squares:
+    """Nothing is assumed of the loss. That it is quadratic in each output is found by trial."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self._program = objective, objective.program()
+        #: For each chunk, those of its float outputs.
+        self.shapes = [_output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
+        self._sizes = [sum(map(math.prod, shapes)) for shapes in self.shapes]
+        self.size = sum(self._sizes)
+
+    def at(self, weights: np.ndarray) -> Point:
+        point = self._evaluate(weights, np.zeros(self.size))
+        self.objective.note(weights, point.loss, np.append(point.rest, point.slopes))
+        return point
+
+    def bends(self, point: Point, *, check: bool = False) -> np.ndarray:
+        """The loss's second derivative in each output."""
+
+        def slopes(change: np.ndarray) -> np.ndarray:
+            return self._evaluate(point.weights, change).slopes
+
+        if not check:
+            return np.maximum(slopes(np.full(self.size, _FAR)) - point.slopes, 0) / _FAR
+        if (found := constant_diagonal(slopes, self.size)) is None:
+            raise _not_squares(
+                "The loss is not a weighted sum of the squared errors of the outputs"
+            )
+        return found
+
+    def rest_bends(self, point: Point) -> np.ndarray | None:
+        """The same in each weight, of the rest, if that is a sum of squares of weights."""
+        still = np.zeros(self.size)
+        found = constant_diagonal(
+            lambda change: self._evaluate(point.weights + change, still).rest, len(point.weights)
+        )
+        if found is None:
+            _require_squared_regularizers(self.objective.model)
+        return found
+
+    def pull(self, weights: np.ndarray, at: int, upstream: np.ndarray) -> np.ndarray:
+        """For one chunk, the gradient of its outputs times `upstream`."""
+        return self._run(at, weights, 0, np.zeros_like(upstream), upstream)[2]
+
+    def by_chunk(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self._sizes)[:-1])
+
+    def _evaluate(self, weights: np.ndarray, change: np.ndarray) -> Point:
+        parts = enumerate(self.by_chunk(change))
+        loss, slopes, rest = zip(*(self._run(at, weights, 1, c, 0 * c) for at, c in parts))
+        total, rest = (np.sum(each, axis=0, dtype="float64") for each in (loss, rest))
+        return Point(weights, float(total), np.concatenate(slopes, dtype="float64"), rest)
+
+    def _run(self, at: int, weights: np.ndarray, *shared: float | np.ndarray) -> Structure:
+        arrays = [np.asarray(each, self.objective.dtype) for each in shared]
+        return self.objective.run(self._program, self._kernel, at, weights, *arrays)
+
+    def _kernel(self, batch: Batch) -> Structure:
+        """Of `factor * loss(outputs held still + change) + upstream . outputs`, in one program."""
+        flat, shares, factor, change, upstream = batch.shared
+
+        def total(point: list[Tensor]) -> Tensor:
+            products = []
+
+            def edit(outputs: Structure) -> Structure:
+                leaves, moved, start = floats_of(outputs), [], 0
+                for leaf in leaves:
+                    part, y = (
+                        slice(start, start := start + math.prod(leaf.shape)),
+                        ops.cast(leaf, flat.dtype),
+                    )
+                    products.append(ops.sum(y * ops.reshape(upstream[part], leaf.shape)))
+                    y = ops.stop_gradient(y) + ops.reshape(point[1][part], leaf.shape)
+                    moved.append(with_mask(y, get_mask(leaf)))
+                return replace_leaves(outputs, float_positions(outputs), moved)
+
+            loss = self.objective.loss(batch, point[0], shares, edit)
+            return factor * ops.cast(loss, flat.dtype) + sum(products)
+
+        linearized = self.objective.linearize(total, [flat, change])
+        of_weights, of_outputs = linearized.pull([ops.ones_like(linearized.y)])
+        return linearized.y, of_outputs, of_weights
+
+
+def constant_diagonal(gradient: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray | None:
+    """The Hessian's diagonal, if that is all of it, is the same everywhere, and is not negative."""
+    random, start = np.random.default_rng(0), gradient(np.zeros(size))
+    with np.errstate(all="ignore"):
+        diagonal = (gradient(np.full(size, _FAR)) - start) / _FAR
+        for change in (scale * random.standard_normal(size) for scale in (1, _FAR)):
+            error = np.abs(gradient(change) - start - diagonal * change)
+            slack = 1e-6 * np.abs(start) * (1 + np.abs(change) / _FAR)
+            if not (error <= 1e-3 * np.abs(diagonal) * (np.abs(change) + 1) + slack).all():
+                return None
+    return diagonal if ((diagonal > 0) | ((diagonal == 0) & (start == 0))).all() else None
+
+
+def _require_squared_regularizers(model: keras.Model) -> None:
+    """A sum of squares grows fourfold when its argument doubles."""
+    found = [(w.regularizer, w.shape, f"weight '{w.path}'") for w in model.trainable_weights]
+    found += [
+        (each.activity_regularizer, (2, 3), f"layer '{each.name}'") for each in all_layers(model)
+    ]
+    for regularizer, shape, owner in found:
+        if regularizer is not None:
+            far = [float(regularizer(ramp(ops.ones(shape)) * size)) for size in (_FAR, 2 * _FAR)]
+            if not math.isclose(far[1], 4 * far[0], rel_tol=1e-2) or getattr(regularizer, "l1", 0):
+                raise _not_squares(f"The regularizer of {owner} is not a sum of squares")
+
+
+def _not_squares(problem: str) -> ValueError:
+    return ValueError(f"{problem}, as Levenberg-Marquardt needs. Use `method='lbfgs'`.")
+
+
+def _output_shapes(model: keras.Model, x: Structure) -> list[Shape]:
+    shapes: list[Shape] = []
+
+    def note(tensors: Structure) -> None:
+        with isolated():
+            shapes.extend(tuple(y.shape) for y in floats_of(model(tensors, training=False)))
+
+    native.dry_run(note, to_tensors(x))
+    return shapes
