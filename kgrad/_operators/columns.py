@@ -35,9 +35,8 @@ def as_along(
     along: int | str | Sequence[int | str], names: Sequence[str] | None
 ) -> tuple[int, ...]:
     """The columns of a partial derivative as positions, in their order and with their repeats."""
-    listed = numbered(
-        list(along) if isinstance(along, list | tuple | np.ndarray) else [along], names
-    )
+    given: list[Any] = list(along) if isinstance(along, list | tuple | np.ndarray) else [along]
+    listed = numbered(given, names)
     if not all(isinstance(c, numbers.Integral) and not isinstance(c, bool) for c in listed):
         raise TypeError(
             "A partial derivative is given by one column for each order, as positions or names, "

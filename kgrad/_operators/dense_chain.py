@@ -60,14 +60,15 @@ class DenseChain:
         every = list(range(x.shape[1]))
         carried = every if wants_first else sorted(columns)
         # Each of `slopes` is (batch or 1, width) for one input, or (inputs, batch or 1, width).
-        value, slopes, curvature = x, None, None
+        slopes: list[Tensor] = []
+        value, curvature = x, None
         groups = _grouped(carried, columns)
         for layer, activation in self.steps:
             if layer is not None:
                 kernel = ops.convert_to_tensor(layer.kernel)
                 value = dense_affine(layer, value)
                 curvature = None if curvature is None else ops.matmul(curvature, kernel)
-                if slopes is None:
+                if not slopes:
                     slopes = [_rows_of(kernel, group) for group in groups]
                 else:
                     slopes = [flat_matmul(each, kernel) for each in slopes]

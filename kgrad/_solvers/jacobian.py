@@ -22,6 +22,8 @@ from kgrad._models.targets import Target
 from kgrad._solvers.squares import Squares
 from kgrad._weights.per_example import ExampleGradients
 
+_FEW_RESIDUALS = 256
+
 
 class OutputJacobian:
     """From each example's weight gradients where that is seen to hold, else one entry at a time."""
@@ -44,6 +46,13 @@ class OutputJacobian:
             parts = list(self._by_example(Batching(batch_size, 0)))
             self._fill(parts)
             self._parts = parts if self._agrees_with_autodiff() else None
+        if self._parts is None and len(self._matrix) > _FEW_RESIDUALS:
+            warnings.warn(
+                f"The outputs of model '{objective.model.name}' are not each of one row of its "
+                f"inputs, so every iteration takes {len(self._matrix):,} backward passes. Give "
+                "each set of points an input and an output of its own, or use `method='lbfgs'`.",
+                stacklevel=4,
+            )
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         """At the weights that the model holds, which are these. The caller may overwrite it."""
@@ -103,7 +112,7 @@ class _OneOutput(keras.Model):
     """One of a model's float outputs, as a matrix."""
 
     def __init__(self, model: keras.Model, position: int) -> None:
-        super().__init__(dtype=float_dtype(model), autocast=False)
+        super().__init__(name=f"output_{position}", dtype=float_dtype(model), autocast=False)
         self.model, self.position, self.built = model, position, True
 
     def call(self, x: Structure) -> Tensor:

@@ -17,7 +17,10 @@ from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
 from kgrad._solvers.objective import NOT_FINITE, Objective, Stop
 from kgrad._solvers.reporting import Reporter, evaluated
 
-_METHODS = {"lbfgs": Lbfgs, "levenberg_marquardt": LevenbergMarquardt}
+_METHODS: dict[str, type[Lbfgs | LevenbergMarquardt]] = {
+    "lbfgs": Lbfgs,
+    "levenberg_marquardt": LevenbergMarquardt,
+}
 
 
 def minimize(

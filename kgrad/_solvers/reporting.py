@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import keras
-import numpy as np
 
 from kgrad._engine.loop import Batch
 from kgrad._solvers.objective import Objective, Stop
@@ -19,10 +18,7 @@ def evaluated(model: keras.Model, chunks: Sequence[Batch]) -> dict[str, float]:
     finally:
         for variable, value in state:
             variable.assign(value)
-    return {
-        name: value.item() if value.size == 1 else value
-        for name, value in zip(logs, map(np.asarray, logs.values()))
-    }
+    return logs
 
 
 class Reporter:

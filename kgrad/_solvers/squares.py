@@ -136,7 +136,9 @@ def _require_squared_regularizers(model: keras.Model) -> None:
     for regularizer, shape, owner in found:
         if regularizer is not None:
             far = [float(regularizer(ramp(ops.ones(shape)) * size)) for size in (_FAR, 2 * _FAR)]
-            if not math.isclose(far[1], 4 * far[0], rel_tol=1e-2) or getattr(regularizer, "l1", 0):
+            if not math.isclose(far[1], 4 * far[0], rel_tol=1e-2) or getattr(
+                regularizer, "l1", False
+            ):
                 raise _not_squares(f"The regularizer of {owner} is not a sum of squares")
 
 

@@ -29,7 +29,8 @@ class Builder:
     def constant(self, value: np.ndarray) -> Tensor:
         if value.size < MIN_WEIGHT_SIZE or value.dtype != "float32":
             return tf.constant(value)
-        key = hashlib.sha1(value := np.ascontiguousarray(value)).digest()
+        value = np.ascontiguousarray(value)
+        key = hashlib.sha1(value.data).digest()
         if key not in self.weights:
             with self._graph.as_default(), tf.name_scope(""):
                 name = f"weight_{len(self.weights)}"

@@ -20,7 +20,7 @@ def to_onnx(lowered: Lowered) -> Any:
         node.type = "Where"  # `tf2onnx` would multiply by the flags, and so let NaN through.
 
     function, specs = _as_function(lowered)
-    handlers = {"SelectV2": (choose, [])}
+    handlers: dict[str, tuple[Any, list[str]]] = {"SelectV2": (choose, [])}
     return convert.from_function(function, specs, ONNX_OPSET, custom_op_handlers=handlers)[0]
 
 

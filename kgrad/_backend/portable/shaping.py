@@ -40,7 +40,7 @@ def _sum(node: Node) -> Tensor | None:
     summed = {axis % len(shape) for axis in axes.ravel()}
     if len(shape) <= 4 and all(shape[axis] != 1 for axis in summed):
         return (
-            tf.reduce_sum(node[0], np.int32(sorted(summed)), node.setting("keep_dims"))
+            tf.reduce_sum(node[0], np.array(sorted(summed), "int32"), node.setting("keep_dims"))
             if summed
             else node[0]
         )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -95,7 +96,7 @@ def _dilated(window: _Window, kernel: np.ndarray, size: np.ndarray | None = None
 
 def _is_worth_sharing(kernel: np.ndarray, source: list[int]) -> bool:
     """Whether the kernel is large beside its input. A second, flipped one would be faster."""
-    return kernel.size > 2 * np.prod(source[1:]) and kernel.shape[2] == source[3]
+    return kernel.size > 2 * math.prod(source[1:]) and kernel.shape[2] == source[3]
 
 
 def _filters(node: Node, kernel: np.ndarray) -> Tensor:
