@@ -22,6 +22,7 @@ nav:
   - attributions.md
   - pretrained.md
   - weights.md
+  - physics.md
   - saving.md
   - porting.md
   - troubleshooting.md

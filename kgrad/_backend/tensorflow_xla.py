@@ -87,9 +87,8 @@ def suits_xla(operations: list[tf.Operation]) -> bool:
             if op.type != "MatMul" and "pfor" in op.name:
                 return False
             products += math.sqrt(math.prod(map(_size, [*op.inputs, *op.outputs])))
-        elif op.type == "Conv2D":
-            kernel = op.inputs[1]
-            convolutions += 2 * _size(op.outputs[0]) * _size(kernel) / (kernel.shape[-1] or 1)
+        elif op.type.startswith("Conv2D"):
+            convolutions += _multiplications(op)
     return products >= MIN_MULTIPLICATIONS and convolutions <= _MAX_CONVOLUTION_SHARE * products
 
 
@@ -98,6 +97,13 @@ def _is_plain(tensor: Tensor) -> bool:
     return (tensor.shape.rank or 0) <= _MAX_RANK and tensor.dtype.name in (
         *("float32", "float64", "int32", "int64", "bool", "resource"),
     )
+
+
+def _multiplications(op: tf.Operation) -> float:
+    """Of a convolution or one of its gradients."""
+    result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
+    kernel = op.outputs[0] if op.type == "Conv2DBackpropFilter" else op.inputs[1]
+    return (_size(result) or math.inf) * (_size(kernel) or math.inf) / (kernel.shape[-1] or 1)
 
 
 def _size(tensor: Tensor) -> int:

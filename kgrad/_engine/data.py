@@ -130,7 +130,7 @@ class Source:
         x = as_arrays(self.model, x, lazy=True)
         if not self._has_targets:
             return x, None
-        targets = as_arrays(None, (y, sample_weight), lazy=True)
+        targets = tuple(as_arrays(None, each, lazy=True) for each in (y, sample_weight))
         if not has_rows([x, targets]):
             raise ValueError(
                 "`y` and `sample_weight` must have one entry per row of `x`. Received: "

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import keras
 from keras import ops, tree
 
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.structures import describe, floats_of, replace_leaves, widened
@@ -27,7 +27,14 @@ from kgrad._models.outputs import output_names
 from kgrad._models.plain_layers import unfused, without_remat
 from kgrad._models.preprocessing import for_inputs, setting_for, task_of
 from kgrad._models.selection import Selection
-from kgrad._models.sites import Site, capture, find_site, in_place_of, intercepted
+from kgrad._models.sites import (
+    Site,
+    capture,
+    find_site,
+    in_place_of,
+    intercepted,
+    require_reachable,
+)
 from kgrad._models.targets import Target
 
 
@@ -157,8 +164,10 @@ class ModelFunction:
     def shifted(self, x: Structure, change: Structure) -> ForwardPass:
         """Inference with `change` added to the layers that `wrt` names, in a single pass."""
         sites, changes, found = self.sites(x), self._by_name(change), {}
+        outside = native.current_trace()
 
         def shift(site: Site, result: Structure) -> Structure:
+            require_reachable(site, outside)
             if len(sites) == 1:
                 _forget_earlier_rules()
             found[site.name] = widened(result)

@@ -83,11 +83,7 @@ def capture(sites: Sequence[Site], forward: Callable[[], object]) -> dict[str, S
     captured, outside = {}, native.current_trace()
 
     def keep(site: Site, result: Structure) -> Structure:
-        if native.current_trace() is not outside:
-            raise ValueError(
-                f"Layer '{site.name}' runs inside `ops.cond`, a loop or a compiled function, where "
-                "its output cannot be reached. Name a layer outside it, or choose with `ops.where`."
-            )
+        require_reachable(site, outside)
         # In a half type, a small gradient would underflow on arrival.
         captured[site.name] = widened(result)
         if len(captured) == len(sites):
@@ -98,6 +94,15 @@ def capture(sites: Sequence[Site], forward: Callable[[], object]) -> dict[str, S
     with contextlib.suppress(_Captured), isolated(), intercepted(sites, keep):
         forward()
     return captured
+
+
+def require_reachable(site: Site, outside: object) -> None:
+    """For a layer that is running. `outside` was the current trace when the pass began."""
+    if native.current_trace() is not outside:
+        raise ValueError(
+            f"Layer '{site.name}' runs inside `ops.cond`, a loop or a compiled function, where "
+            "its output cannot be reached. Name a layer outside it, or choose with `ops.where`."
+        )
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from keras import ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
 from kgrad._core.state import isolated
-from kgrad._core.structures import describe
-from kgrad._core.types import Data, Structure, TensorFunction
+from kgrad._core.structures import describe, floats_of, to_tensors
+from kgrad._core.types import Data, Shape, Structure, TensorFunction
 from kgrad._engine.compiler import use_xla
 from kgrad._engine.data import Source, join_rows, slice_rows
 from kgrad._engine.labels import Labels
@@ -39,7 +39,10 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
         x, targets = join_rows(parts)
     else:
         in_order = Labels.of(x).rows_in_order
-        x, targets = as_arrays(model, x), as_arrays(None, (in_order(y), in_order(sample_weight)))
+        x, targets = (
+            as_arrays(model, x),
+            tuple(as_arrays(None, in_order(each)) for each in (y, sample_weight)),
+        )
     if targets[0] is None and model.loss is not None:
         raise ValueError("The compiled loss needs targets: pass `y`. Received: y=None")
     if not all(leaf.ndim and len(leaf) for leaf in _leaves([x, targets])):
@@ -68,6 +71,31 @@ def split(whole: Batch, batch_size: int | None) -> list[Batch]:
         )
 
     return [_mapped(functools.partial(part, at), whole) for at in range(count)]
+
+
+def require_rows_of_outputs(model: keras.Model, batch: Batch) -> None:
+    """In Keras's loss, a single row would broadcast."""
+    targets = set(map(len, _leaves(batch.argument))) if model.loss is not None else set()
+    if targets - set(map(len, _leaves(batch.x))):
+        shapes = output_shapes(model, batch.x)
+        if targets - {shape[0] for shape in shapes if shape}:
+            raise ValueError(
+                f"`y` and `sample_weight` must have a row for each row of their output, {shapes}. "
+                f"Received: y={describe(batch.argument[0])}, "
+                f"sample_weight={describe(batch.argument[1])}"
+            )
+
+
+def output_shapes(model: keras.Model, x: Structure) -> list[Shape]:
+    """Those of the float outputs."""
+    shapes: list[Shape] = []
+
+    def note(tensors: Structure) -> None:
+        with isolated():
+            shapes.extend(tuple(y.shape) for y in floats_of(model(tensors, training=False)))
+
+    native.dry_run(note, to_tensors(x))
+    return shapes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from kgrad._engine.streams import is_stream
 from kgrad._models.layer_tree import require_honest_precision
 from kgrad._settings.arguments import require_count, require_names
 from kgrad._settings.extras import require_extra
-from kgrad._solvers.chunks import read_whole, split
+from kgrad._solvers.chunks import read_whole, require_rows_of_outputs, split
 from kgrad._solvers.lbfgs import Lbfgs
 from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
 from kgrad._solvers.objective import NOT_FINITE, Objective, Stop
@@ -87,6 +87,7 @@ def minimize(
         )
         validation = split(read_whole(model, *parts), batching.batch_size)
     for batches in filter(None, (chunks, validation)):
+        require_rows_of_outputs(model, batches[0])
         evaluated(model, batches[:1])  # Builds the model and its loss, and finds what does not fit.
     _require_free_weights(model)
 

@@ -1,5 +1,6 @@
 """What `minimize` shows and tells its callbacks. An iteration is an epoch of one batch."""
 
+import contextlib
 from collections.abc import Sequence
 
 import keras
@@ -71,7 +72,10 @@ class Reporter:
             raise Stop("`max_iterations` was reached")
 
     def end(self, reason: str) -> keras.callbacks.History:
-        self._bar.target = self._done or None
+        if not self._done:  # It began at the minimum. The history still has a loss.
+            with contextlib.suppress(Stop):
+                self.after_iteration()
+        self._bar.target = self._done
         self._show(finalize=True)
         if self._verbose:
             print(f"Stopped after {self._done} iterations: {reason}.")
@@ -81,6 +85,6 @@ class Reporter:
         return history
 
     def _show(self, finalize: bool) -> None:
-        if self._verbose and self._done:
+        if self._verbose:
             self._bar.stateful_metrics.update(self._logs)  # Else it would show their means.
             self._bar.update(self._done, list(self._logs.items()), finalize)

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor
 from kgrad._core.masks import get_mask, with_mask
-from kgrad._core.state import isolated
-from kgrad._core.structures import float_positions, floats_of, replace_leaves, to_tensors
+from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import ramp
-from kgrad._core.types import Shape, Structure
+from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch
 from kgrad._models.layer_tree import all_layers
+from kgrad._solvers.chunks import output_shapes
 from kgrad._solvers.objective import Objective
 
 # Far enough to leave the quadratic part of a Huber loss.
@@ -37,7 +37,7 @@ class Squares:
     def __init__(self, objective: Objective) -> None:
         self.objective, self._program = objective, objective.program()
         #: For each chunk, those of its float outputs.
-        self.shapes = [_output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
+        self.shapes = [output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
         self._sizes = [sum(map(math.prod, shapes)) for shapes in self.shapes]
         self.size = sum(self._sizes)
 
@@ -144,14 +144,3 @@ def _require_squared_regularizers(model: keras.Model) -> None:
 
 def _not_squares(problem: str) -> ValueError:
     return ValueError(f"{problem}, as Levenberg-Marquardt needs. Use `method='lbfgs'`.")
-
-
-def _output_shapes(model: keras.Model, x: Structure) -> list[Shape]:
-    shapes: list[Shape] = []
-
-    def note(tensors: Structure) -> None:
-        with isolated():
-            shapes.extend(tuple(y.shape) for y in floats_of(model(tensors, training=False)))
-
-    native.dry_run(note, to_tensors(x))
-    return shapes

@@ -84,3 +84,12 @@ def test_masks_are_read_and_written():
     tensor, mask = ops.ones((1, 2, 1)), ops.convert_to_tensor([[True, False]])
     assert get_mask(tensor) is None
     assert get_mask(with_mask(tensor, mask)) is mask
+
+
+def test_the_steps_of_a_graph():
+    inputs, twice = keras.Input((2,)), keras.layers.Dense(2)
+    middle = twice(inputs)
+    model = keras.Model(inputs, twice(middle))
+    steps = [step for step in internals.graph_steps(model) if step[0] is twice]
+    found = {(id(reads), id(gives)) for _, (reads,), (gives,) in steps}
+    assert found == {(id(inputs), id(middle)), (id(middle), id(model.output))}

@@ -67,7 +67,9 @@ def test_an_id_or_a_label_out_of_range_is_not_clamped(choices):
     ],
 )
 def test_what_xla_does_worse_stays_a_graph(choices, make):
-    model = keras.Sequential([keras.Input((4, 2)), make(), layers.Flatten(), layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((4, 2)), make(), layers.Flatten(), layers.Dense(1, "tanh")]
+    )
     kgrad.gradient(model, normal(2, 4, 2))
     assert not any(choices)
 

@@ -11,6 +11,7 @@ import kgrad
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import dataset, normal
+from tests.helpers.runtime import BACKEND
 
 hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 
@@ -186,3 +187,25 @@ def test_training_on_raw_pixels_updates_as_the_task_does():
     task.compile(keras.optimizers.SGD(0.1), task.loss)
     task.fit(PHOTOS, LABELS, verbose=0)
     close(ours, [(old - new) / 0.1 for old, new in zip(before, task.get_weights())][-2:])
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only TensorFlow's graphs convert")
+def test_tasks_are_served_from_onnx_files(tmp_path):
+    import onnxruntime
+
+    def served(task, name, inputs, **keywords):
+        kgrad.export(task, tmp_path / "file", format="onnx", derivatives=name, **keywords)
+        return onnxruntime.InferenceSession(tmp_path / "file").run([name], inputs)[0]
+
+    task, spec = resnet(), keras.InputSpec("float32", (None, 20, 28, 3), name="photos")
+    options, photos = {"preprocess": True, "target": 1}, PHOTOS.astype("float32")
+    found = served(task, "gradient", {"photos": photos}, input_signature=[spec], **options)
+    close(found, raw_gradient(task, np.eye(3)[[1] * 3]), atol=1e-7)
+
+    task = bert()
+    tokens = {
+        name: each.astype("int32") for name, each in to_numpy(task.preprocessor(TEXTS)).items()
+    }
+    specs = {name: keras.InputSpec("int32", (None, 24), name=name) for name in tokens}
+    found = served(task, "integrated_gradients", tokens, input_signature=[specs], steps=8)
+    close(found, kgrad.integrated_gradients(task, tokens, steps=8).values, atol=1e-4)

@@ -73,3 +73,9 @@ def test_masked_steps_count_as_in_evaluate():
 def test_bad_input(x, y, loss, message):
     with pytest.raises(ValueError, match=message):
         kgrad.loss_gradient(mlp(), x, y, loss=loss)
+
+
+def test_targets_and_weights_as_plain_lists():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    found = kgrad.loss_gradient(model, [[1.0]] * 3, [0, 1, 2], loss="mse", sample_weight=[1, 2, 3])
+    close(found[:, 0], np.array([2, 0, -6]))

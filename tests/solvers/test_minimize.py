@@ -40,6 +40,15 @@ def test_weighted_ridge_regression(method, rows, batch_size):
     assert "no step lowers" in history.stop_reason
 
 
+@methods
+def test_plain_lists_and_a_start_at_the_minimum(method):
+    model = line(1, kernel_initializer="ones")
+    history = kgrad.minimize(
+        model, [[1.0], [2.0], [3.0]], [1, 2, 9], method=method, sample_weight=[1, 2, 0], verbose=0
+    )
+    assert history.history == {"loss": [0]} and model.get_weights()[0] == 1
+
+
 class Pulled(keras.Layer):
     def call(self, x):
         self.add_loss(0.05 * ops.sum(ops.square(x - 1)))
@@ -173,6 +182,7 @@ def spread(y, predictions):
         (lambda: line(kernel_constraint="non_neg"), {}, "constraints of"),
         (lambda: line(trainable=False), {}, "no trainable weights"),
         (line, {"y": np.full(4, np.nan)}, "not finite at the start"),
+        (line, {"y": np.ones(1)}, "a row for each row"),
         (line, {"y": None}, "needs targets"),
         (line, {"method": "bfgs"}, "levenberg_marquardt"),
         (mlp, {}, "compiled"),
