@@ -147,4 +147,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*integrated gradients miss")
     print(timing.settings(), timing.HEADER, sep="\n\n")
     for case in itertools.chain(image_cases(), text_cases()):
-        timing.race(*case, int(sys.argv[1]) if len(sys.argv) > 1 else 7)
+        rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
+        timing.race(*case, rounds * (1 if "eight" in case[0] or "integrated" in case[0] else 3))

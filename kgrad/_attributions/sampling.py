@@ -26,7 +26,8 @@ from kgrad._operators.leading_affine import LeadingAffine
 
 def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tuple[int, int]:
     """How many rows, and how many points of each, go into one batch."""
-    capacity = query.batching.batch_size or rows_within_budget((survey or query.survey).activations)
+    survey = survey or query.survey
+    capacity = query.batching.batch_size or rows_within_budget(survey.activations, survey.weights)
     if not query.is_free:
         return capacity, 1
     groups = -(-points_per_row // capacity)

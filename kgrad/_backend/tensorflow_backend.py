@@ -155,7 +155,7 @@ class TensorFlowBackend(Backend):
         return batches, (iter(steps),)
 
     def batch_budget(self) -> int:
-        return 2**26
+        return super().batch_budget() if tf.config.list_physical_devices("GPU") else 2**23
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)

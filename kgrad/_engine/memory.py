@@ -7,6 +7,7 @@ import pathlib
 from kgrad._backend import native
 
 MAX_ROWS = 4096
+_LARGEST_BUDGET = 2**26
 # Under cgroup v2 and v1.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # A smaller result is not worth reading those files for.
@@ -22,8 +23,10 @@ class ResultTooLargeError(MemoryError, ValueError):
     pass
 
 
-def rows_within_budget(numbers_per_row: int) -> int:
-    rows = max(1, min(MAX_ROWS, native.batch_budget() // max(numbers_per_row, 1)))
+def rows_within_budget(numbers_per_row: int, weights: int) -> int:
+    """A batch should stay in the cache, but be worth reading the `weights` for."""
+    budget = max(native.batch_budget(), min(8 * weights, _LARGEST_BUDGET))
+    rows = max(1, min(MAX_ROWS, budget // max(numbers_per_row, 1)))
     return 2 ** (rows.bit_length() - 1)
 
 

@@ -161,7 +161,7 @@ class Query:
     def capacity(self, width: int = 1) -> int:
         """Rows per batch when each costs `width` passes."""
         return self.batching.batch_size or memory.rows_within_budget(
-            self.survey.activations * width
+            self.survey.activations * width, self.survey.weights
         )
 
     def collect(self, what: str, results: Iterator[Any], numbers_per_row: int) -> Structure:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 # Padding is free while it holds no more numbers than this.
-_FREE_NUMBERS = 2**16
+_FREE_NUMBERS = 2**15
 _SMALLEST_FREE_SIZE = 16
 
 

@@ -59,7 +59,7 @@ class DenseChain:
         wants_first = bool({"gradient", "jacobian"} & set(names))
         every = list(range(x.shape[1]))
         carried = every if wants_first else sorted(columns)
-        # Each of `slopes` is (batch or 1, width) for one input, or (inputs, batch or 1, width).
+        # Each of `slopes` is (batch or 1, width) for one input, or (batch or 1, inputs, width).
         slopes: list[Tensor] = []
         value, curvature = x, None
         groups = _grouped(carried, columns)
@@ -74,20 +74,23 @@ class DenseChain:
                     slopes = [flat_matmul(each, kernel) for each in slopes]
             if activation is not activations.linear:
                 squares = [
-                    ops.square(each) if len(group) == 1 else ops.sum(ops.square(each), axis=0)
+                    ops.square(each) if len(group) == 1 else ops.sum(ops.square(each), axis=1)
                     for group, each in zip(groups, slopes)
                     if group[0] in columns
                 ]
                 spread = functools.reduce(operator.add, squares)
                 value, first, curvature = _activated(activation, value, spread, curvature)
-                slopes = [each * first for each in slopes]
+                slopes = [
+                    each * (first if len(each.shape) == 2 else first[:, None]) for each in slopes
+                ]
 
         zeros = ops.zeros_like(value)
         results = {"value": value, "laplacian": zeros if curvature is None else curvature}
         if wants_first:
-            stacked = ops.concatenate([each + zeros[None] for each in slopes])
+            blocks = [each[:, None] if len(each.shape) == 2 else each for each in slopes]
+            stacked = ops.concatenate([block + zeros[:, None] for block in blocks], axis=1)
             order = np.argsort([column for group in groups for column in group])
-            results["jacobian"] = ops.transpose(ops.take(stacked, order, axis=0), (1, 2, 0))
+            results["jacobian"] = ops.transpose(ops.take(stacked, order, axis=1), (0, 2, 1))
             results["gradient"] = ops.sum(results["jacobian"], axis=1)
         return {name: results[name] for name in names}
 
@@ -120,4 +123,4 @@ def _grouped(carried: list[int], columns: list[int]) -> list[list[int]]:
 def _rows_of(kernel: Tensor, group: list[int]) -> Tensor:
     if len(group) == 1:
         return kernel[group[0] : group[0] + 1]
-    return ops.take(kernel, np.array(group), axis=0)[:, None]
+    return ops.take(kernel, np.array(group), axis=0)[None]

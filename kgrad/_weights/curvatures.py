@@ -108,8 +108,8 @@ def curvature(
     for step in query.steps(
         (kind, key),
         product,
-        query.capacity(8),
-        width=8,
+        query.capacity(2),
+        width=2,
         edit=copy.deepcopy if query.source.is_stream else None,
     ):
         batches.append(step)

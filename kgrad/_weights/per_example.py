@@ -33,8 +33,8 @@ from kgrad._weights.upstreams import upstreams_at
 
 #: Turns the `Gradients` of a weight into what is wanted. It also gets a 1 for each real row.
 Reduction: TypeAlias = Callable[[Gradients, Tensor], Tensor]
-#: The passes that a row counts for: a convolution's windows are several times its input.
-WIDTH = 8
+#: The passes that a row counts for: its upstreams are kept, and a convolution's windows.
+WIDTH = 2
 _USES = 4
 
 

@@ -53,7 +53,9 @@ class SamplingCallback(keras.callbacks.Callback):
         """Stop watching, and return the batches that were kept."""
         self._watching = False
         if not self._batches:
-            raise RuntimeError(f"`fit` drew no batch, so {type(self).__name__} has no rows to use.")
+            raise RuntimeError(
+                f"`fit` drew no batch, so {type(self).__name__} has no rows to use. Pass it `x`."
+            )
         return self._batches
 
     def _on_first_batch(self, data: Structure) -> None:
