@@ -12,7 +12,7 @@ TOKENS, WIDTH = 32, 768
 
 
 def resnet(smooth=False):
-    """The Keras model, with its layers named as torch's weights are.
+    """The Keras model, with its layers named as torch's weights are, but with dashes.
 
     If `smooth`, it has softplus and average pooling, and so no ties.
     """
@@ -38,14 +38,14 @@ def resnet(smooth=False):
     x = pooling(3, 2)(layers.ZeroPadding2D(1)(x))
     for stack, block in itertools.product(range(1, 5), range(2)):
         at, filters, stride = (
-            f"layer{stack}.{block}",
+            f"layer{stack}-{block}",
             32 * 2**stack,
             2 if stack > 1 and not block else 1,
         )
-        y = activation()(convolve(x, filters, 3, stride, f"{at}.conv1", f"{at}.bn1"))
-        y = convolve(y, filters, 3, 1, f"{at}.conv2", f"{at}.bn2")
+        y = activation()(convolve(x, filters, 3, stride, f"{at}-conv1", f"{at}-bn1"))
+        y = convolve(y, filters, 3, 1, f"{at}-conv2", f"{at}-bn2")
         if stride > 1:
-            x = convolve(x, filters, 1, 2, f"{at}.downsample.0", f"{at}.downsample.1")
+            x = convolve(x, filters, 1, 2, f"{at}-downsample-0", f"{at}-downsample-1")
         x = activation()(layers.Add()([x, y]))
     return keras.Model(images, layers.Dense(1000, name="fc")(layers.GlobalAveragePooling2D()(x)))
 
@@ -55,14 +55,14 @@ def encoder():
         return layers.LayerNormalization(epsilon=1e-12, name=name)(x)
 
     ids = keras.Input((TOKENS,), dtype="int32")
-    x = norm(layers.Embedding(1000, WIDTH, name="embed")(ids), "distilbert.embeddings.LayerNorm")
-    for at in (f"distilbert.transformer.layer.{block}" for block in range(6)):
+    x = norm(layers.Embedding(1000, WIDTH, name="embed")(ids), "distilbert-embeddings-LayerNorm")
+    for at in (f"distilbert-transformer-layer-{block}" for block in range(6)):
         x = norm(
-            x + layers.MultiHeadAttention(12, 64, name=f"{at}.attention")(x, x),
-            f"{at}.sa_layer_norm",
+            x + layers.MultiHeadAttention(12, 64, name=f"{at}-attention")(x, x),
+            f"{at}-sa_layer_norm",
         )
-        y = layers.Dense(4 * WIDTH, "gelu", name=f"{at}.ffn.lin1")(x)
-        x = norm(x + layers.Dense(WIDTH, name=f"{at}.ffn.lin2")(y), f"{at}.output_layer_norm")
+        y = layers.Dense(4 * WIDTH, "gelu", name=f"{at}-ffn-lin1")(x)
+        x = norm(x + layers.Dense(WIDTH, name=f"{at}-ffn-lin2")(y), f"{at}-output_layer_norm")
     x = layers.Dense(WIDTH, "relu", name="pre_classifier")(x[:, 0])
     return keras.Model(ids, layers.Dense(2, name="classifier")(x))
 
@@ -82,4 +82,7 @@ def torch_weights(model):
             found[f"{layer.name}.{name}"] = (
                 weight.transpose(3, 2, 0, 1) if weight.ndim == 4 else weight.T
             )
-    return {name: torch.tensor(np.ascontiguousarray(weight)) for name, weight in found.items()}
+    return {
+        name.replace("-", "."): torch.tensor(np.ascontiguousarray(weight))
+        for name, weight in found.items()
+    }
