@@ -36,12 +36,12 @@ class Margins(TorchFunctionMode):
 
 
 def without_ties(weights, x, scales):
-    with Margins() as margins:
-        for scale in scales:
-            native_torch.forward(
-                [torch.tensor(w).double() for w in weights], torch.tensor(x) * scale
-            )
-    return x[margins.least.numpy() > MARGIN]
+    weights, free = [torch.tensor(weight).double() for weight in weights], True
+    for scale in scales:
+        with Margins() as margins:
+            native_torch.forward(weights, torch.tensor(x) * scale)
+        free &= margins.least.numpy() > MARGIN * scale
+    return x[free]
 
 
 def compare(title, field, weights, x):
@@ -68,6 +68,8 @@ if __name__ == "__main__":
             ("integrated gradients", speed.integrated(name, ""), path),
         ):
             weights, x = speed.drawer(getattr(networks, name)(), 512)(random)
+            # Near the baseline, larger biases would drown what tells two pixels apart.
+            weights = [w * 1e-2 if w.ndim == 1 and len(scales) > 1 else w for w in weights]
             x = without_ties(weights, x.astype("float64"), scales).astype("float32")
             compare(f"{name.upper()}, {title}", field, weights, x)
     for title, field, draw in (*large.image_cases(smooth=True), *large.text_cases()):

@@ -1,7 +1,7 @@
 """Poisson's equation against DeepXDE, and partial derivatives together against apart.
 
-Run it as `python -m benchmarks.physics`, on TensorFlow. `examples/burgers.py` and `kdv.py` print
-their own figures for each `--seed`.
+Run it as `python -m benchmarks.physics`, on TensorFlow. It takes ten minutes, nearly all in
+DeepXDE. `examples/burgers.py` and `kdv.py` print their own figures for each `--seed`.
 """
 
 import contextlib
