@@ -131,7 +131,8 @@ class LossTerms:
         def sample(which: slice) -> Batch:
             def take(leaf: np.ndarray) -> np.ndarray:
                 group = groups.index(len(leaf))  # Each is cut at its own ratio.
-                pieces = np.split(np.arange(5 + 4 * group) % len(leaf), [2 + group])
+                rows = np.resize(np.random.default_rng(0).permutation(len(leaf)), 5 + 4 * group)
+                pieces = np.split(rows, [2 + group])
                 return leaf if len(leaf) < len(chunks) else leaf[np.concatenate(pieces[which])]
 
             return _mapped(take, whole)

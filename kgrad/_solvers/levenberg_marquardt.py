@@ -47,17 +47,11 @@ class LevenbergMarquardt:
             if not np.isfinite(system.scale):
                 return NOT_FINITE
             damping = _FIRST_DAMPING * system.scale if damping is None else damping
-            damping = max(damping, _LEAST_DAMPING * system.scale)
-            while True:
-                trial, quality = self._try(system, damping, roots)
-                if trial.loss < point.loss:
-                    break
-                if quality is None:  # What is left to gain is below the rounding of the loss.
+            trial, quality, damping = self._search(system, damping, roots)
+            if not trial.loss < point.loss:
+                if quality is None:  # Rounding hides the gain, but the step still adds digits.
                     self._objective.best = trial.weights
-                    return CONVERGED
-                if damping > _MOST_DAMPING * system.scale:
-                    return CONVERGED if np.isfinite(trial.loss) else NOT_FINITE
-                damping *= 3
+                return CONVERGED if np.isfinite(trial.loss) else NOT_FINITE
             damping /= 10 if quality is None or abs(quality - 1) < 1e-2 else 3
             if self._learns:
                 self._rest = _secant(
@@ -66,10 +60,31 @@ class LevenbergMarquardt:
             self._point = trial
             after_iteration()
 
+    def _search(
+        self, system: "_System", damping: float, roots: np.ndarray
+    ) -> tuple[Point, float | None, float]:
+        """`_try`, with another damping until the loss falls or there is none left; and that one."""
+        least, rising = _LEAST_DAMPING * system.scale, False
+        damping = max(damping, least)
+        while True:
+            trial, quality = self._try(system, damping, roots)
+            exhausted = (
+                (rising or damping <= least)
+                if quality is None
+                else damping > _MOST_DAMPING * system.scale
+            )
+            if trial.loss < self._point.loss or exhausted:
+                return trial, quality, damping
+            # A gain too small to see may be the damping's doing, where weights differ in scale.
+            rising = quality is not None
+            damping = damping * 3 if rising else max(least, damping / 100)
+
     def _try(
         self, system: "_System", damping: float, roots: np.ndarray
     ) -> tuple[Point, float | None]:
         """The best point along a step and its corrections, and its gain over the foreseen one.
+
+        That is `None` if both are below the rounding of the loss.
 
         A correction solves again, with the same factors, for the residuals where the step ended.
         That follows a curved valley at a small part of the cost of a new Jacobian.
@@ -86,19 +101,14 @@ class LevenbergMarquardt:
             change = solve(residuals, best.rest + damping * step)
             if not turn:
                 gradient = residuals @ system.jacobian + start.rest
-                foreseen, length = (
-                    change @ (damping * change - gradient) / 2,
-                    np.linalg.norm(change),
-                )
+                foreseen = change @ (damping * change - gradient) / 2
+                length = np.linalg.norm(change)
             elif np.linalg.norm(change) > _MAX_BEND * length:
                 break
             step = step + change
             best = self._squares.at(start.weights + step)
-            if not (
-                best.loss < found.loss
-                and np.isfinite(best.slopes).all()
-                and np.isfinite(best.rest).all()
-            ):
+            finite = np.isfinite(best.slopes).all() and np.isfinite(best.rest).all()
+            if not (finite and best.loss < found.loss):
                 break
             found = best
         rounding = 4 * np.finfo(self._objective.dtype).eps * abs(start.loss)

@@ -98,9 +98,10 @@ class Squares:
                 leaves, moved, start = floats_of(outputs), [], 0
                 for leaf in leaves:
                     part, y = (
-                        slice(start, start := start + math.prod(leaf.shape)),
+                        slice(start, start + math.prod(leaf.shape)),
                         ops.cast(leaf, flat.dtype),
                     )
+                    start = part.stop
                     products.append(ops.sum(y * ops.reshape(upstream[part], leaf.shape)))
                     y = ops.stop_gradient(y) + ops.reshape(point[1][part], leaf.shape)
                     moved.append(with_mask(y, get_mask(leaf)))

@@ -49,6 +49,13 @@ def test_plain_lists_and_a_start_at_the_minimum(method):
     assert history.history == {"loss": [0]} and model.get_weights()[0] == 1
 
 
+def test_a_column_far_smaller_than_the_others_is_fitted_too():
+    x, y = normal(9, 3) * np.float32([1, 1, 1e-6]), normal(9, 1, seed=1)
+    model = line(kernel_initializer="zeros")
+    kgrad.minimize(model, x, y, method=LM, verbose=0)
+    close(model.get_weights(), [np.linalg.lstsq(x.astype("float64"), y, rcond=None)[0]])
+
+
 class Pulled(keras.Layer):
     def call(self, x):
         self.add_loss(0.05 * ops.sum(ops.square(x - 1)))
