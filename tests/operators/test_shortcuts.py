@@ -128,12 +128,12 @@ def branching_mlp():
 @pytest.mark.parametrize("make", [branching_cnn, branching_mlp])
 def test_the_first_affine_map_of_a_branching_network_is_skipped(make):
     model = make()
-    x = normal(3, *model.input_shape[1:])
+    x, penalty = normal(3, *model.input_shape[1:]), kgrad.JacobianNorm(1.0)
     assert LeadingAffine.of(model, ops.convert_to_tensor(x))
     results = [
         [
             kgrad.integrated_gradients(subject, x, baseline=0.3, steps=5, batch_size=size).values,
-            compiled_on_jax(lambda subject=subject: kgrad.JacobianNorm(1.0)(subject, x))(),
+            compiled_on_jax(lambda subject=subject: penalty(subject, x))(),
         ]
         for subject, size in ((model, 2), (Subclassed(model), None))
     ]
