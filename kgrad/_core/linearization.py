@@ -138,10 +138,11 @@ class Linearization:
             ]
             for each in (transposed.inputs, transposed.outputs)
         )
-        products = [
-            native.to_numpy(at_least_float32(a) * at_least_float32(b)).ravel()
-            for a, b in zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
-        ]
+        pairs = zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
+        with native.excusing_host_reads():  # They decide a test, and reach no result.
+            products = [
+                native.to_numpy(at_least_float32(a) * at_least_float32(b)).ravel() for a, b in pairs
+            ]
         terms = np.concatenate(products).astype("float64")
         return not abs(terms.sum()) > 1e-3 * np.linalg.norm(terms)
 
