@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -11,7 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kgrad._backend import tensorflow_dataflow, tensorflow_gradients, tensorflow_xla
+from kgrad._backend import (
+    tensorflow_dataflow,
+    tensorflow_gradients,
+    tensorflow_mapping,
+    tensorflow_xla,
+)
 from kgrad._backend import tensorflow_internals as internals
 from kgrad._backend.interface import (
     Backend,
@@ -27,14 +31,11 @@ from kgrad._backend.interface import (
 from kgrad._backend.keras_internals import Scope
 from kgrad._backend.shared_setting import replaced, shared
 
-_CONTROL_FLOW = {
-    *("While", "StatelessWhile", "If", "StatelessIf"),
-    *("PartitionedCall", "StatefulPartitionedCall"),  # These may hide any of the above.
-}
-_MAX_UNROLLED = 32
-
 
 class TensorFlowBackend(Backend):
+    map_range = staticmethod(tensorflow_mapping.map_range)
+    map_rows = staticmethod(tensorflow_mapping.map_rows)
+
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
@@ -88,37 +89,6 @@ class TensorFlowBackend(Backend):
         if tf.executing_eagerly():
             return tensor
         return self.attach([tensor], [tensor], lambda upstreams, _: list(upstreams))[0]
-
-    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
-        def unrolled() -> Tensor:
-            return tf.stack([fn(tf.constant(index)) for index in range(count)])
-
-        # Eagerly there is no graph to grow, and vectorising would trace one on every call.
-        if tf.executing_eagerly() or count == 1:
-            return unrolled()
-        graph = tf.compat.v1.get_default_graph()
-        if not any(op.type in _CONTROL_FLOW for op in graph.get_operations()):
-            try:
-                return _vectorized(fn, count, chunk)
-            except (NotImplementedError, TypeError, ValueError):
-                pass  # An error that is not about vectorising comes again below.
-        if internals.under_xla() and count <= _MAX_UNROLLED:
-            return unrolled()  # XLA cannot differentiate a loop around a recurrent layer's loop.
-        return _loop(fn, count)
-
-    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
-        def of_row(index: Tensor) -> list[Tensor]:
-            return fn([tf.gather(tensor, index)[None] for tensor in tensors])
-
-        def vectorized() -> list[Tensor]:
-            with internals.flagged("mapping_rows"), shared("log", _without_loop_warnings):
-                return internals.inline_vectorized_range(of_row, tensors[0].shape[0])
-
-        if not tf.executing_eagerly():
-            return vectorized()
-        function = tf.function(vectorized, autograph=False).get_concrete_function()
-        internals.release_rules(function.graph)
-        return function()
 
     def program(self, jit: bool | None) -> Program:
         graphs: dict[Any, Any] = {}
@@ -271,20 +241,6 @@ def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]
 
 
 @contextlib.contextmanager
-def _without_loop_warnings() -> Iterator[None]:
-    """Vectorising logs, for TensorFlow's own developers, each op that it has to loop over."""
-
-    def wanted(record: logging.LogRecord) -> bool:
-        return "while_loop" not in str(record.msg)
-
-    tf.get_logger().addFilter(wanted)
-    try:
-        yield
-    finally:
-        tf.get_logger().removeFilter(wanted)
-
-
-@contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -327,33 +283,6 @@ def _local(value: Any) -> Any:
 
 def _concatenate_replicas(*parts: Any) -> Any:
     return parts[0] if len(parts) == 1 or parts[0] is None else tf.concat(parts, axis=0)
-
-
-def _loop(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
-    # The loop needs its dtype up front; float64 carries every float exactly.
-    dtypes = []
-
-    def body(index: Tensor) -> Tensor:
-        result = fn(index)
-        dtypes.append(result.dtype)
-        return tf.cast(result, "float64")
-
-    return tf.cast(tf.map_fn(body, tf.range(count), fn_output_signature="float64"), dtypes[0])
-
-
-def _vectorized(fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
-    def vectorize(start: Any, size: int) -> Tensor:
-        with internals.flagged("vectorizing"):
-            return internals.inline_vectorized_range(lambda index: fn(start + index), size)
-
-    if count <= chunk:
-        return vectorize(0, count)
-    chunks = -(-count // chunk)
-    size = -(-count // chunks)
-    stacked = _loop(lambda index: vectorize(index * size, size), chunks)
-    result = tf.reshape(stacked, tf.concat([[chunks * size], tf.shape(stacked)[2:]], axis=0))
-    result.set_shape([chunks * size, *stacked.shape[2:]])
-    return result[:count]
 
 
 BACKEND = TensorFlowBackend()
