@@ -98,10 +98,10 @@ class Source:
         if pending:
             yield join_rows(pending)
 
-    def read_whole(self) -> list[Structure]:
-        """A stream's batches as arrays, for those who need them more than once."""
+    def read_whole(self) -> list[tuple[Structure, Structure]]:
+        """A stream's `batches` as arrays, for those who need them more than once."""
         pieces, size = [], 0
-        for batch, _ in self.batches(None):
+        for batch in self.batches(None):
             pieces.append(copy.deepcopy(batch))
             size += sum(leaf.nbytes for leaf in tree.flatten(batch) if leaf is not None)
             self.check_growth(size)

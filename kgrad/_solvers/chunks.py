@@ -1,6 +1,5 @@
 """The data of `minimize`, in parts whose losses add up to that of all rows as one batch."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -31,12 +30,7 @@ from kgrad._models.selection import Selection
 def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Batch:
     """Its `argument` is `(y, sample_weight)`. The arrays may differ in their number of rows."""
     if is_stream(x):
-        source, parts, size = Source(model, x, targets=(y, sample_weight)), [], 0
-        for part in source.batches(None):
-            parts.append(copy.deepcopy(part))
-            size += sum(leaf.nbytes for leaf in tree.flatten(part) if leaf is not None)
-            source.check_growth(size)
-        x, targets = join_rows(parts)
+        x, targets = join_rows(Source(model, x, targets=(y, sample_weight)).read_whole())
     else:
         in_order = Labels.of(x).rows_in_order
         x, targets = (

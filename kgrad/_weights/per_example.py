@@ -35,6 +35,7 @@ from kgrad._weights.upstreams import upstreams_at
 Reduction: TypeAlias = Callable[[Gradients, Tensor], Tensor]
 #: The passes that a row counts for: its upstreams are kept, and a convolution's windows.
 WIDTH = 2
+# Each use of a weight leaves a gradient of its own, until they are added.
 _USES = 4
 
 
@@ -104,9 +105,7 @@ class ExampleGradients:
                 for path, g in gradients.items()
             }
 
-        if (
-            plan.vectorized
-        ):  # Each use of a weight leaves a gradient of its own, until they are added.
+        if plan.vectorized:
             size = sum(math.prod(self.weights[path].shape) for path in plan.by_row)
             width += _USES * size // query.survey.activations
         key = name, self._key, plan
@@ -207,7 +206,6 @@ class ExampleGradients:
                 "The result does not depend differentiably on any of the weights "
                 f"{list(self.weights)[:20]}."
             )
-        largest = max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
         # A gradient that is zero here, as behind a dead ReLU, confirms nothing.
         held = tuple(path for path in _agreeing(sizes) if sizes[path][1] > 0)
         others = tuple(path for path in self.weights if path in reached and path not in held)
@@ -218,7 +216,7 @@ class ExampleGradients:
                 vectorized = len(_agreeing(self._compare(self._vectorized, others)[0])) == len(
                     others
                 )
-        return Plan(held, others, vectorized, bool(largest) or not sizes)
+        return Plan(held, others, vectorized, bool(_largest(sizes)) or not sizes)
 
     def _compare(
         self, method: Callable[[Batch, Any], dict[str, Gradients]], paths: Sequence[str]
@@ -240,6 +238,10 @@ class ExampleGradients:
         return self.query.trial_step(trial).run()
 
 
+def _largest(sizes: dict[str, np.ndarray]) -> float:
+    return max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
+
+
 def _agreeing(sizes: dict[str, np.ndarray]) -> list[str]:
-    largest = max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
+    largest = _largest(sizes)
     return [path for path, (error, size) in sizes.items() if error <= 1e-4 * size + 1e-7 * largest]

@@ -114,7 +114,8 @@ class InputGradient(SamplingCallback):
         model, preprocess = unwrap(self.model), setting_for(self.model, self._selection.preprocess)
         if is_stream(self._x) and not self._streamed:
             # A generator can be read only once, and an endless stream should fail now.
-            self._streamed = Source(model, self._x, preprocess=preprocess).read_whole()
+            batches = Source(model, self._x, preprocess=preprocess).read_whole()
+            self._streamed = [x for x, _ in batches]
         self._on_first_batch(
             self._streamed[0]
             if self._streamed
