@@ -15,7 +15,7 @@ from kgrad._display import pictures, plots
 from kgrad._display.coloured_text import coloured_text
 from kgrad._display.plots import Axes
 from kgrad._display.tables import printable
-from kgrad._models.layer_tree import all_layers
+from kgrad._structure.layer_tree import all_layers
 
 _SHOWN_PICTURES, _SHOWN_TEXTS = 4, 20
 

@@ -10,10 +10,10 @@ from keras import layers, tree
 from kgrad._attributions.text import blanked
 from kgrad._core.structures import describe, is_list_of_numbers, keys_in_order
 from kgrad._core.types import Data, Structure
+from kgrad._data.preprocessing import is_text, tokenized, tokenizer_of
+from kgrad._engine.arguments import PerRow
 from kgrad._engine.query import Argument, Query
-from kgrad._engine.rows import PerRow
-from kgrad._engine.survey import RowSpec
-from kgrad._models.preprocessing import is_text, tokenized, tokenizer_of
+from kgrad._engine.shapes import RowSpec
 
 
 class _Unset(float):

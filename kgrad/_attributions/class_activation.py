@@ -14,14 +14,14 @@ from kgrad._attributions.feature_maps import find_feature_map
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
+from kgrad._data.preprocessing import view_of
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
-from kgrad._models.function import ForwardPass
-from kgrad._models.layer_tree import uses_dtype
-from kgrad._models.preprocessing import view_of
-from kgrad._models.selection import Selection
-from kgrad._models.targets import class_of
+from kgrad._function.model_function import ForwardPass
+from kgrad._function.selection import Selection
+from kgrad._function.targets import class_of
+from kgrad._structure.layer_tree import uses_dtype
 
 
 def grad_cam(

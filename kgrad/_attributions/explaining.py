@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import keras
 
+from kgrad._analysis.classifiers import warn_of_sum
 from kgrad._attributions.text import token_embedding, token_reader
 from kgrad._core.types import Data, Structure
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
-from kgrad._models.classifiers import warn_of_sum
-from kgrad._models.selection import Selection
-from kgrad._models.targets import Target
+from kgrad._function.selection import Selection
+from kgrad._function.targets import Target
 
 
 class Explanation(Query):

@@ -17,10 +17,10 @@ from kgrad._core.structures import describe, replace_leaves
 from kgrad._core.tensors import at_least_float32, ramp
 from kgrad._core.types import Structure
 from kgrad._engine.query import Query
-from kgrad._models.layer_tree import channel_axis, uses_dtype
-from kgrad._models.selection import Selection
-from kgrad._models.sites import matching_places, require_call
-from kgrad._models.targets import Target
+from kgrad._function.selection import Selection
+from kgrad._function.targets import Target
+from kgrad._structure.layer_tree import channel_axis, uses_dtype
+from kgrad._structure.sites import matching_places, require_call
 
 _PASSIVE = (
     *(layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D, layers.Dropout),

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.samples import finite_rows
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.baselines import NO_BASELINE, baseline_of
 from kgrad._attributions.explaining import Explanation
@@ -18,16 +19,15 @@ from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
+from kgrad._data.arrays import padded_to
 from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
-from kgrad._engine.survey import dry_run
-from kgrad._models.arrays import padded_to
-from kgrad._models.samples import finite_rows
-from kgrad._models.selection import Selection
-from kgrad._models.sites import Site, intercepted
+from kgrad._engine.shapes import dry_run
+from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_count
+from kgrad._structure.sites import Site, intercepted
 
 _LARGE_ERROR = 0.05
 

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from keras import layers
 
+from kgrad._analysis.samples import finite_rows, varied
 from kgrad._backend import native
+from kgrad._core.plain_layers import without_remat
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
-from kgrad._engine.survey import dry_run
-from kgrad._models.layer_tree import Place, all_layers, places
-from kgrad._models.plain_layers import without_remat
-from kgrad._models.samples import finite_rows, varied
-from kgrad._models.sites import full_path
+from kgrad._engine.shapes import dry_run
+from kgrad._structure.layer_tree import Place, all_layers, places
+from kgrad._structure.sites import full_path
 
 
 class LayerCall(NamedTuple):

@@ -13,15 +13,15 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Structure
-from kgrad._engine.data import resize_rows
 from kgrad._engine.loop import Batch, Kernel, Step
 from kgrad._engine.memory import rows_within_budget
 from kgrad._engine.query import Query
-from kgrad._engine.survey import Survey
-from kgrad._models.function import ForwardPass
-from kgrad._models.layer_tree import uses_dtype
-from kgrad._models.targets import class_of
+from kgrad._engine.shapes import Survey
+from kgrad._engine.source import resize_rows
+from kgrad._function.model_function import ForwardPass
+from kgrad._function.targets import class_of
 from kgrad._operators.leading_affine import LeadingAffine
+from kgrad._structure.layer_tree import uses_dtype
 
 
 def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from kgrad._engine.batching import Batching
 from kgrad._engine.features import warn_of_id_columns
 from kgrad._engine.loop import Batch
 from kgrad._engine.results import count_non_finite_rows, warn_non_finite
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 from kgrad._operators.table import derive
 
 _KEYS = ("mean", "mean_abs", "per_std")

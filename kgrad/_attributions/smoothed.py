@@ -16,7 +16,7 @@ from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns
 from kgrad._engine.loop import Step
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_count, require_number
 
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import layers, ops, tree
 
+from kgrad._analysis.samples import finite_rows
 from kgrad._attributions.layer_calls import layer_calls, on_sample
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
@@ -15,12 +16,11 @@ from kgrad._core.structures import floats_of
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
+from kgrad._data.preprocessing import is_text, tokenizer_of
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
-from kgrad._engine.survey import dry_run
-from kgrad._models.layer_tree import all_layers, forward_model
-from kgrad._models.preprocessing import is_text, tokenizer_of
-from kgrad._models.samples import finite_rows
+from kgrad._engine.shapes import dry_run
+from kgrad._structure.layer_tree import all_layers, forward_model
 
 
 def token_embedding(query: Query) -> str | tuple[str, ...] | None:

@@ -15,4 +15,4 @@ if NAME not in ("tensorflow", "jax", "torch"):
         f"'tensorflow', 'jax' or 'torch'. Received: {NAME!r}"
     )
 
-native: Backend = importlib.import_module(f"kgrad._backend.{NAME}_backend").BACKEND
+native: Backend = importlib.import_module(f"kgrad._backend.{NAME}.backend").BACKEND

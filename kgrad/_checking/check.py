@@ -11,10 +11,10 @@ from kgrad._backend import native
 from kgrad._checking.comparison import Comparison
 from kgrad._checking.report import GradientCheckError, GradientReport
 from kgrad._checking.subject import make_subject
+from kgrad._core.plain_layers import unfused
 from kgrad._core.types import Structure
-from kgrad._models.layer_tree import all_layers
-from kgrad._models.plain_layers import unfused
 from kgrad._settings.arguments import require_count, require_number
+from kgrad._structure.layer_tree import all_layers
 
 
 def check_gradients(

@@ -10,8 +10,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from kgrad._analysis.integers import as_tensors, as_tested_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import float64_is_honoured
+from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import Trace, tracing
@@ -19,12 +21,10 @@ from kgrad._core.state import isolated
 from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
 from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
-from kgrad._models import layer_tree
-from kgrad._models.arrays import as_arrays
-from kgrad._models.calling import call_model
-from kgrad._models.inputs import check_shapes, declared_inputs
-from kgrad._models.integers import as_tensors, as_tested_tensors
+from kgrad._data.arrays import as_arrays
 from kgrad._rules.weights import rule_weights
+from kgrad._structure import layer_tree
+from kgrad._structure.inputs import check_shapes, declared_inputs
 
 Flat = Callable[[list[Tensor]], list[Tensor]]
 _EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}

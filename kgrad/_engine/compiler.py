@@ -2,7 +2,7 @@
 
 import keras
 
-from kgrad._models.layer_tree import all_layers
+from kgrad._structure.layer_tree import all_layers
 
 
 def use_xla(model: keras.Layer, jit_compile: str | bool) -> bool | None:

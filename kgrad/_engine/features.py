@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from keras import layers, tree
 
+from kgrad._analysis.samples import rows_to_look_at
 from kgrad._core.structures import leaf_names
 from kgrad._core.types import Structure
 from kgrad._engine.query import Query
-from kgrad._models.layer_tree import all_layers
-from kgrad._models.samples import rows_to_look_at
 from kgrad._operators.columns import require_feature_names
+from kgrad._structure.layer_tree import all_layers
 
 _LOOKUPS = (layers.Embedding, layers.CategoryEncoding, layers.IntegerLookup, layers.Hashing)
 

@@ -13,8 +13,8 @@ from kgrad._backend.interface import Program
 from kgrad._backend.keras_internals import Scope
 from kgrad._core.structures import replace_leaves
 from kgrad._core.types import Structure
-from kgrad._engine.data import resize_rows
 from kgrad._engine.progress import Progress
+from kgrad._engine.source import resize_rows
 
 
 class Batch(NamedTuple):

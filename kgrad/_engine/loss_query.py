@@ -6,13 +6,13 @@ from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import compiled_loss_arguments
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, LossLike, Structure
+from kgrad._data.preprocessing import targets_for
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch
 from kgrad._engine.query import Query
-from kgrad._models.layer_tree import forward_model, unwrap
-from kgrad._models.loss import DataLoss
-from kgrad._models.preprocessing import targets_for
-from kgrad._models.selection import Selection
+from kgrad._function.loss import DataLoss
+from kgrad._function.selection import Selection
+from kgrad._structure.layer_tree import forward_model, unwrap
 
 
 class LossQuery(Query):

@@ -11,30 +11,30 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.cache import Entry, ModelCache, cache_of, function_key
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
 from kgrad._backend.keras_internals import float64_is_honoured
 from kgrad._core.structures import layout_of, replace_leaves
 from kgrad._core.types import Data, Structure
+from kgrad._data.arrays import narrowed, warn_if_rounded
+from kgrad._data.preprocessing import setting_for
 from kgrad._engine import memory
+from kgrad._engine.arguments import PerRow
 from kgrad._engine.batching import Batching
 from kgrad._engine.compiler import use_xla
-from kgrad._engine.data import Source, count_rows, resize_rows
 from kgrad._engine.loop import Batch, Kernel, Step, steps_through
 from kgrad._engine.progress import Progress
 from kgrad._engine.results import Collector
-from kgrad._engine.rows import PerRow
+from kgrad._engine.shapes import Survey, intake_of, take_survey
 from kgrad._engine.sizes import Sizes
-from kgrad._engine.survey import Survey, intake_of, take_survey
-from kgrad._models.arrays import narrowed, warn_if_rounded
-from kgrad._models.cache import Entry, ModelCache, cache_of, function_key
-from kgrad._models.function import ForwardPass, ModelFunction
-from kgrad._models.inputs import declares_float64, float_dtype
-from kgrad._models.layer_tree import require_built, require_honest_precision, require_layer
-from kgrad._models.preprocessing import setting_for
-from kgrad._models.selection import Selection
-from kgrad._models.targets import Target
+from kgrad._engine.source import Source, count_rows, resize_rows
+from kgrad._function.model_function import ForwardPass, ModelFunction
+from kgrad._function.selection import Selection
+from kgrad._function.targets import Target
 from kgrad._operators.function_at_point import FunctionAtPoint
+from kgrad._structure.inputs import declares_float64, float_dtype
+from kgrad._structure.layer_tree import require_built, require_honest_precision, require_layer
 
 # That of `predict`, which says what a model computes if the batch matters to it.
 _PREDICT_BATCH_SIZE = 32

@@ -7,7 +7,7 @@ import numpy as np
 from keras import tree
 
 from kgrad._core.types import Structure
-from kgrad._models.arrays import padded_to
+from kgrad._data.arrays import padded_to
 
 
 class Collector:

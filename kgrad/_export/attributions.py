@@ -13,7 +13,7 @@ from kgrad._core.tensors import dtype_of, flat_matmul
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 
 
 def grad_cam(

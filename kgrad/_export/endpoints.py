@@ -7,16 +7,16 @@ from typing import NamedTuple
 import keras
 from keras import ops, tree
 
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._core.passes import tracing
 from kgrad._core.structures import layout_of, replace_leaves, widened
 from kgrad._core.types import Structure
-from kgrad._engine.survey import intake_of, take_survey
+from kgrad._data.preprocessing import Preprocessed
+from kgrad._engine.shapes import intake_of, take_survey
 from kgrad._export.attributions import ATTRIBUTIONS
 from kgrad._export.signature import examples_of
-from kgrad._models.function import ModelFunction
-from kgrad._models.integers import as_tensors
-from kgrad._models.preprocessing import Preprocessed
+from kgrad._function.model_function import ModelFunction
 from kgrad._operators.columns import Columns, columns_by_derivative
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint

@@ -9,15 +9,15 @@ import keras
 
 from kgrad._backend import NAME
 from kgrad._core.types import TargetLike, Wrt
+from kgrad._data.preprocessing import for_inputs, setting_for
 from kgrad._export.endpoints import DERIVATIVES, endpoints_of
 from kgrad._export.saved_model import write_saved_model
 from kgrad._export.signature import examples_of, input_specs
-from kgrad._models.function import ModelFunction
-from kgrad._models.layer_tree import require_built, require_honest_precision, require_layer
-from kgrad._models.preprocessing import for_inputs, setting_for
-from kgrad._models.selection import Selection
+from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import Selection
 from kgrad._operators.columns import Columns, numbered, require_feature_names
 from kgrad._settings.arguments import require_count, require_names
+from kgrad._structure.layer_tree import require_built, require_honest_precision, require_layer
 
 _BACKENDS = {
     "tf_saved_model": ("tensorflow", "jax"),

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from kgrad._backend.portable.converters import to_litert
-from kgrad._backend.portable.lowering import Lowered
+from kgrad._export.lowering.converters import to_litert
+from kgrad._export.lowering.rewriting import Lowered
 
 RUNTIME, MODULES = "LiteRT", ("ai_edge_litert.interpreter",)
 

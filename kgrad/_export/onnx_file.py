@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kgrad._backend.portable.converters import to_onnx
-from kgrad._backend.portable.lowering import Lowered
-from kgrad._backend.portable.measuring import UnsupportedOperator
+from kgrad._export.lowering.converters import to_onnx
+from kgrad._export.lowering.measuring import UnsupportedOperator
+from kgrad._export.lowering.rewriting import Lowered
 
 RUNTIME, MODULES = "ONNX Runtime", ("onnx", "onnxruntime", "tf2onnx")
 

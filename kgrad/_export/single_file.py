@@ -13,15 +13,15 @@ import numpy as np
 from keras import tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.portable.lowering import lower, trace
-from kgrad._backend.portable.measuring import UnsupportedOperator
 from kgrad._core.types import Structure
 from kgrad._export.agreement import ROWS, disagreement
 from kgrad._export.endpoints import Endpoint
+from kgrad._export.lowering.measuring import UnsupportedOperator
+from kgrad._export.lowering.rewriting import lower, trace
 from kgrad._export.signature import examples_of
-from kgrad._models.layer_tree import places
 from kgrad._operators.table import OPERATORS
 from kgrad._settings.extras import require_extra
+from kgrad._structure.layer_tree import places
 
 
 class SingleFile:

@@ -15,9 +15,9 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.taps import untapped
 from kgrad._core.tensors import flat_matmul
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._graph.chains import ELEMENTWISE, ELEMENTWISE_LAYERS, in_sequence, is_untouched
-from kgrad._models.layer_tree import is_plain_dense
 from kgrad._operators.leading_affine import dense_affine
+from kgrad._structure.chains import ELEMENTWISE, ELEMENTWISE_LAYERS, in_sequence, is_untouched
+from kgrad._structure.layer_tree import is_plain_dense
 
 # Up to this many inputs are carried apart: sums and broadcasts over a short axis are slow.
 _MAX_APART = 4

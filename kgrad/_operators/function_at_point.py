@@ -9,19 +9,19 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.behaviour import behaviour_at
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
+from kgrad._core.plain_layers import unfused
 from kgrad._core.structures import describe, floats_of, leaf_names, match_leaves
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._core.types import Structure
-from kgrad._models import inputs, layer_tree
-from kgrad._models.behaviour import behaviour_at
-from kgrad._models.detours import without_detours
-from kgrad._models.function import ForwardPass, ModelFunction
-from kgrad._models.integers import as_tensors
-from kgrad._models.plain_layers import unfused
-from kgrad._models.selection import Selection
+from kgrad._function.detours import without_detours
+from kgrad._function.model_function import ForwardPass, ModelFunction
+from kgrad._function.selection import Selection
 from kgrad._operators.dense_chain import DenseChain
+from kgrad._structure import inputs, layer_tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,12 @@ import keras
 from keras import layers, ops
 
 from kgrad._backend import Tensor
+from kgrad._core.calling import call_model
 from kgrad._core.passes import Tap
 from kgrad._core.taps import tapped
 from kgrad._core.types import Structure
-from kgrad._graph.chains import entrance, is_untouched
-from kgrad._models.calling import call_model
-from kgrad._models.layer_tree import is_plain_dense
+from kgrad._structure.chains import entrance, is_untouched
+from kgrad._structure.layer_tree import is_plain_dense
 
 _AFFINE_LAYERS = (layers.ZeroPadding2D, layers.Rescaling, layers.Normalization)
 

@@ -7,16 +7,16 @@ import numpy as np
 from keras import tree
 
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
+from kgrad._engine.arguments import PerRow
 from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns, entry_names
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.query import Query
-from kgrad._engine.rows import PerRow
-from kgrad._graph.flatness import warn_if_kinked
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 from kgrad._operators.columns import ColumnList, numbered
 from kgrad._operators.formulas import Options
 from kgrad._operators.table import OPERATORS, derive
+from kgrad._structure.flatness import warn_if_kinked
 
 
 def gradient(

@@ -8,7 +8,7 @@ from kgrad._core.types import Data, LossLike, Structure, Wrt
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.loss_query import LossQuery
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import derive
 

@@ -13,10 +13,10 @@ from kgrad._core.passes import Tap
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import call_tap
 from kgrad._core.types import Rule, Structure
-from kgrad._models.activations import activation_uses, is_same_activation
-from kgrad._models.layer_tree import places
-from kgrad._models.sites import matching_places
 from kgrad._rules.decorator import custom_gradient
+from kgrad._structure.activations import activation_uses, is_same_activation
+from kgrad._structure.layer_tree import places
+from kgrad._structure.sites import matching_places
 
 #: `rule(upstream, inputs, outputs)`, or the name of one.
 Override: TypeAlias = str | Callable[[Structure, Structure, Structure], Structure]

@@ -8,23 +8,23 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.integers import cast_leaves, data_dtypes
+from kgrad._analysis.samples import moved_weights
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
 from kgrad._core.state import isolated
 from kgrad._core.structures import describe, floats_of, to_tensors
 from kgrad._core.types import Data, Shape, Structure, TensorFunction
+from kgrad._data.arrays import as_arrays, narrowed
+from kgrad._data.frames import Labels
+from kgrad._data.streams import is_stream
 from kgrad._engine.compiler import use_xla
-from kgrad._engine.data import Source, join_rows, slice_rows
-from kgrad._engine.labels import Labels
 from kgrad._engine.loop import Batch, Step
-from kgrad._engine.streams import is_stream
-from kgrad._models.arrays import as_arrays, narrowed
-from kgrad._models.function import ModelFunction
-from kgrad._models.inputs import check_shapes, float_dtype
-from kgrad._models.integers import cast_leaves, data_dtypes
-from kgrad._models.loss import DataLoss, total_loss
-from kgrad._models.samples import moved_weights
-from kgrad._models.selection import Selection
+from kgrad._engine.source import Source, join_rows, slice_rows
+from kgrad._function.loss import DataLoss, total_loss
+from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import Selection
+from kgrad._structure.inputs import check_shapes, float_dtype
 
 
 def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Batch:

@@ -15,11 +15,11 @@ from kgrad._core.structures import floats_of
 from kgrad._core.tensors import as_matrix
 from kgrad._core.types import Structure
 from kgrad._engine.batching import Batching
-from kgrad._engine.data import resize_rows
-from kgrad._models.inputs import float_dtype
-from kgrad._models.selection import Selection
-from kgrad._models.targets import Target
+from kgrad._engine.source import resize_rows
+from kgrad._function.selection import Selection
+from kgrad._function.targets import Target
 from kgrad._solvers.squares import Squares
+from kgrad._structure.inputs import float_dtype
 from kgrad._weights.per_example import ExampleGradients
 
 _FEW_RESIDUALS = 256

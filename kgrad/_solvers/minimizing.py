@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import keras
 
 from kgrad._core.types import Data
+from kgrad._data.streams import is_stream
 from kgrad._engine.batching import Batching
-from kgrad._engine.streams import is_stream
-from kgrad._models.layer_tree import require_honest_precision
 from kgrad._settings.arguments import require_count, require_names
 from kgrad._settings.extras import require_extra
 from kgrad._solvers.chunks import read_whole, require_rows_of_outputs, split
@@ -16,6 +15,7 @@ from kgrad._solvers.lbfgs import Lbfgs
 from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
 from kgrad._solvers.objective import NOT_FINITE, Objective, Stop
 from kgrad._solvers.reporting import Reporter, evaluated
+from kgrad._structure.layer_tree import require_honest_precision
 
 _METHODS: dict[str, type[Lbfgs | LevenbergMarquardt]] = {
     "lbfgs": Lbfgs,

@@ -13,10 +13,10 @@ from kgrad._core.state import isolated
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.compiler import use_xla
 from kgrad._engine.loop import Batch, Kernel, Step
-from kgrad._models.inputs import float_dtype
-from kgrad._models.layer_tree import uses_dtype
-from kgrad._models.loss import total_loss
+from kgrad._function.loss import total_loss
 from kgrad._solvers.chunks import LossTerms
+from kgrad._structure.inputs import float_dtype
+from kgrad._structure.layer_tree import uses_dtype
 
 CONVERGED = "no step lowers the loss any further"
 NOT_FINITE = "the loss or its gradient is not finite, however short the step"

@@ -14,9 +14,9 @@ from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch
-from kgrad._models.layer_tree import all_layers
 from kgrad._solvers.chunks import output_shapes
 from kgrad._solvers.objective import Objective
+from kgrad._structure.layer_tree import all_layers
 
 # Far enough to leave the quadratic part of a Huber loss.
 _FAR = 1e4

@@ -7,14 +7,14 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated
 from kgrad._core.types import Structure
 from kgrad._engine.loop import Batch, steps_through
-from kgrad._models.integers import as_tensors
-from kgrad._models.layer_tree import uses_dtype
-from kgrad._models.loss import total_loss
+from kgrad._function.loss import total_loss
+from kgrad._structure.layer_tree import uses_dtype
 
 
 class BatchGradient:

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 import keras
 
 from kgrad._core.tensors import is_float
-from kgrad._models.layer_tree import weight_paths
-from kgrad._models.sites import matching_places
+from kgrad._structure.layer_tree import weight_paths
+from kgrad._structure.sites import matching_places
 
 #: Variables, layers, or the paths of either.
 WeightsLike: TypeAlias = Any

@@ -18,13 +18,13 @@ from kgrad._core.types import Data, LossLike, Structure, TensorFunction
 from kgrad._engine.batching import Batching
 from kgrad._engine.loop import Batch
 from kgrad._engine.loss_query import LossQuery
-from kgrad._models.function import ForwardPass
-from kgrad._models.heads import Head
-from kgrad._models.layer_tree import require_layer
-from kgrad._models.loss import loss_sources, outputs_from
-from kgrad._models.selection import Selection
+from kgrad._function.heads import Head
+from kgrad._function.loss import loss_sources, outputs_from
+from kgrad._function.model_function import ForwardPass
+from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_names
 from kgrad._settings.extras import require_extra
+from kgrad._structure.layer_tree import require_layer
 from kgrad._weights.choosing import WeightsLike, chosen_weights
 
 #: `scipy.sparse.linalg.LinearOperator`, which cannot be named without importing SciPy.

@@ -14,8 +14,8 @@ from kgrad._backend import Tensor
 from kgrad._core.state import isolated
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Shape
-from kgrad._graph.chains import is_untouched
-from kgrad._models.layer_tree import is_plain_dense
+from kgrad._structure.chains import is_untouched
+from kgrad._structure.layer_tree import is_plain_dense
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)

@@ -19,14 +19,14 @@ from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves, widened
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Data, LossLike, Structure
+from kgrad._data.streams import has_targets, is_stream
 from kgrad._engine.batching import Batching
-from kgrad._engine.data import slice_rows
 from kgrad._engine.loop import Batch, Step
 from kgrad._engine.loss_query import LossQuery
 from kgrad._engine.query import Query
-from kgrad._engine.streams import has_targets, is_stream
-from kgrad._models.layer_tree import all_layers, require_layer, uses_dtype
-from kgrad._models.selection import Selection
+from kgrad._engine.source import slice_rows
+from kgrad._function.selection import Selection
+from kgrad._structure.layer_tree import all_layers, require_layer, uses_dtype
 from kgrad._weights.choosing import WeightsLike, chosen_weights
 from kgrad._weights.formulas import Gradients, gradients_of, point_of
 from kgrad._weights.upstreams import upstreams_at

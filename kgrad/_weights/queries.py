@@ -10,7 +10,7 @@ from kgrad._core.tensors import is_float
 from kgrad._core.types import Data, LossLike, TargetLike
 from kgrad._engine.batching import Batching
 from kgrad._engine.memory import require_room
-from kgrad._models.selection import Selection
+from kgrad._function.selection import Selection
 from kgrad._weights.choosing import WeightsLike
 from kgrad._weights.per_example import WIDTH, ExampleGradients
 

@@ -10,12 +10,12 @@ from keras import layers, ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import Tap
+from kgrad._core.plain_layers import without_remat
 from kgrad._core.state import isolated
 from kgrad._core.taps import tapped
 from kgrad._core.types import Shape, Structure
-from kgrad._models.layer_tree import all_layers, places
-from kgrad._models.plain_layers import without_remat
-from kgrad._models.sites import in_place_of
+from kgrad._structure.layer_tree import all_layers, places
+from kgrad._structure.sites import in_place_of
 from kgrad._weights.formulas import Calls, point_of
 
 

@@ -9,8 +9,8 @@ from keras import tree
 
 from kgrad._backend import native
 from kgrad._core.types import Logs, Structure
-from kgrad._engine.data import has_rows, slice_rows
-from kgrad._models.arrays import as_arrays
+from kgrad._data.arrays import as_arrays
+from kgrad._engine.source import has_rows, slice_rows
 from kgrad._settings.arguments import optional_count
 
 

@@ -10,27 +10,21 @@ import keras
 import numpy as np
 from keras import tree
 
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend.summaries import SummaryWriter
 from kgrad._core.state import isolated
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
+from kgrad._data.arrays import as_arrays
+from kgrad._data.preprocessing import for_inputs, preprocessor_of, setting_for, tokenized, tokenizes
+from kgrad._data.streams import elements, is_stream, unpacked
 from kgrad._display import plots
 from kgrad._display.plots import Axes
-from kgrad._engine.data import count_rows, has_rows, join_rows, slice_rows
-from kgrad._engine.streams import elements, is_stream, unpacked
-from kgrad._models.arrays import as_arrays
-from kgrad._models.inputs import check_shapes
-from kgrad._models.integers import as_tensors
-from kgrad._models.layer_tree import unwrap, weight_paths
-from kgrad._models.preprocessing import (
-    for_inputs,
-    preprocessor_of,
-    setting_for,
-    tokenized,
-    tokenizes,
-)
-from kgrad._models.selection import require_preprocess
+from kgrad._engine.source import count_rows, has_rows, join_rows, slice_rows
+from kgrad._function.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
+from kgrad._structure.inputs import check_shapes
+from kgrad._structure.layer_tree import unwrap, weight_paths
 from kgrad._weights.batch_gradient import BatchGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
 from kgrad.callbacks._sampling import SamplingCallback

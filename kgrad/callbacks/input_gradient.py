@@ -10,17 +10,17 @@ import keras
 import numpy as np
 from keras import tree
 
+from kgrad._analysis.integers import as_tensors
 from kgrad._core.state import isolated
 from kgrad._core.types import Data, Logs, Structure, TargetLike, Wrt
+from kgrad._data.preprocessing import preprocessor_of, setting_for, tokenizer_of
+from kgrad._data.streams import is_stream
 from kgrad._engine.batching import Batching
-from kgrad._engine.data import Source, join_rows, slice_rows
 from kgrad._engine.query import Query
-from kgrad._engine.streams import is_stream
-from kgrad._models.integers import as_tensors
-from kgrad._models.layer_tree import unwrap
-from kgrad._models.preprocessing import preprocessor_of, setting_for, tokenizer_of
-from kgrad._models.selection import Selection
+from kgrad._engine.source import Source, join_rows, slice_rows
+from kgrad._function.selection import Selection
 from kgrad._queries.derivatives import gradient_over_data
+from kgrad._structure.layer_tree import unwrap
 from kgrad.callbacks._sampling import SamplingCallback
 
 LOG_KEY = "input_gradient_norm"

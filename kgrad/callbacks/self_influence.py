@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from kgrad._core.types import Data, Logs
-from kgrad._engine.streams import is_stream
-from kgrad._models.selection import require_preprocess
+from kgrad._data.streams import is_stream
+from kgrad._function.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
 from kgrad._weights.choosing import WeightsLike
 from kgrad._weights.queries import weight_gradient_norms

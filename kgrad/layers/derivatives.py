@@ -6,19 +6,16 @@ from typing import Any, Self
 import keras
 from keras import tree
 
+from kgrad._analysis.integers import as_tensors, warn_of_integers_left_out
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import tracing
 from kgrad._core.structures import drop_missing
 from kgrad._core.types import Config, Structure, TargetLike, Wrt
-from kgrad._graph.flatness import warn_if_piecewise_linear
-from kgrad._models.function import ModelFunction
-from kgrad._models.inputs import float_dtype
-from kgrad._models.integers import as_tensors, warn_of_integers_left_out
-from kgrad._models.layer_tree import require_honest_precision, require_layer, row_coupling_layers
-from kgrad._models.preprocessing import setting_for
-from kgrad._models.selection import Selection
+from kgrad._data.preprocessing import setting_for
+from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import Selection
 from kgrad._operators.columns import (
     Columns,
     as_along,
@@ -31,6 +28,9 @@ from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
 from kgrad._settings.arguments import require_names
 from kgrad._settings.configs import deserialize_settings
+from kgrad._structure.flatness import warn_if_piecewise_linear
+from kgrad._structure.inputs import float_dtype
+from kgrad._structure.layer_tree import require_honest_precision, require_layer, row_coupling_layers
 
 _NAMES = [name for name, operator in OPERATORS.items() if operator.direction is None]
 

@@ -7,20 +7,18 @@ from typing import Any, Self
 import keras
 from keras import tree
 
+from kgrad._analysis.cache import once_per_structure
 from kgrad._backend import native
 from kgrad._backend.keras_internals import serialize_shared
+from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import Tap
+from kgrad._core.plain_layers import unfused, without_remat
 from kgrad._core.state import isolated
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import tapped
 from kgrad._core.types import Config, Structure
-from kgrad._models.cache import once_per_structure
-from kgrad._models.calling import call_model, trains_in_fit
-from kgrad._models.inputs import declared_inputs
-from kgrad._models.layer_tree import all_layers, unwrap
-from kgrad._models.plain_layers import unfused, without_remat
-from kgrad._models.preprocessing import for_inputs, preprocessor_of
-from kgrad._models.wrapper import Wrapper
+from kgrad._data.preprocessing import for_inputs, preprocessor_of
+from kgrad._function.wrapper import Wrapper
 from kgrad._rules.overriding import (
     NAMED_RULES,
     ClassName,
@@ -30,6 +28,8 @@ from kgrad._rules.overriding import (
     taps_by_layer,
 )
 from kgrad._settings.configs import deserialize_settings, serialize_setting
+from kgrad._structure.inputs import declared_inputs
+from kgrad._structure.layer_tree import all_layers, unwrap
 
 
 @keras.saving.register_keras_serializable(package="kgrad")

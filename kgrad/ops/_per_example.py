@@ -6,12 +6,12 @@ from kgrad._backend import Tensor, native
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import static_size
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._graph.flatness import warn_if_piecewise_linear
-from kgrad._models.arrays import as_arrays
+from kgrad._data.arrays import as_arrays
 from kgrad._operators.columns import ColumnList, as_along, numbered, require_feature_names
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import derive
+from kgrad._structure.flatness import warn_if_piecewise_linear
 
 
 @native.untraced

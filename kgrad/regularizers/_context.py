@@ -12,8 +12,8 @@ from kgrad._core.masks import get_mask
 from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
 from kgrad._core.tensors import as_matrix, example_size, split_axis
 from kgrad._core.types import Structure
-from kgrad._models.function import ModelFunction
-from kgrad._models.loss import DataLoss
+from kgrad._function.loss import DataLoss
+from kgrad._function.model_function import ModelFunction
 from kgrad._operators.function_at_point import conform
 from kgrad._operators.matrices import CHUNK
 from kgrad.regularizers._shared_pass import SharedPass

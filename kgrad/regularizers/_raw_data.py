@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from kgrad._core.types import Data
-from kgrad._models.preprocessing import tokenized, tokenizer_of, tokenizes
-from kgrad._models.wrapper import Wrapper
+from kgrad._data.preprocessing import tokenized, tokenizer_of, tokenizes
+from kgrad._function.wrapper import Wrapper
 
 
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,9 +12,9 @@ from kgrad._core.passes import tracing
 from kgrad._core.structures import float_positions, floats_of
 from kgrad._core.tensors import as_matrix, flat_matmul, is_float
 from kgrad._core.types import Structure
-from kgrad._models.detours import without_detours
-from kgrad._models.function import ForwardPass, ModelFunction
-from kgrad._models.heads import Head
+from kgrad._function.detours import without_detours
+from kgrad._function.heads import Head
+from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._rules.decorator import custom_gradient
 

@@ -14,8 +14,8 @@ from kgrad._backend import Tensor
 from kgrad._core.structures import is_list_of_numbers
 from kgrad._core.tensors import at_least_float32, shapes_agree, static_size
 from kgrad._core.types import Structure
-from kgrad._models.function import ForwardPass, ModelFunction
-from kgrad._models.outputs import per_output
+from kgrad._function.model_function import ForwardPass, ModelFunction
+from kgrad._structure.outputs import per_output
 
 
 @dataclasses.dataclass(frozen=True)

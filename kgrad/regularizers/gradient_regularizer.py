@@ -7,20 +7,20 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from kgrad._analysis.integers import as_tensors, warn_of_integers_left_out
 from kgrad._backend import Tensor, native
 from kgrad._core.state import on_the_side
 from kgrad._core.structures import describe
 from kgrad._core.tensors import at_least_float32, dtype_of
 from kgrad._core.types import Config, Data, LossLike, Structure, TargetLike, Wrt
-from kgrad._models.arrays import as_arrays
-from kgrad._models.function import ModelFunction
-from kgrad._models.integers import as_tensors, warn_of_integers_left_out
-from kgrad._models.layer_tree import require_built, require_layer
-from kgrad._models.loss import DataLoss
-from kgrad._models.preprocessing import setting_for, targets_for, tokenized, tokenizes
-from kgrad._models.selection import Selection
+from kgrad._data.arrays import as_arrays
+from kgrad._data.preprocessing import setting_for, targets_for, tokenized, tokenizes
+from kgrad._function.loss import DataLoss
+from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import Selection
 from kgrad._settings.configs import deserialize_settings
 from kgrad._settings.factor import FactorLayer
+from kgrad._structure.layer_tree import require_built, require_layer
 from kgrad.regularizers._context import Context, require_one_per_example
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers._weighting import RowWeights

@@ -10,16 +10,16 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import serialize_shared
+from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
 from kgrad._core.state import isolated, on_the_side
 from kgrad._core.types import Config, Structure
-from kgrad._models.calling import call_model, trains_in_fit
-from kgrad._models.function import ModelFunction
-from kgrad._models.layer_tree import row_coupling_layers
-from kgrad._models.loss import DataLoss
-from kgrad._models.preprocessing import for_inputs, targets_for
-from kgrad._models.selection import require_preprocess
+from kgrad._data.preprocessing import for_inputs, targets_for
+from kgrad._function.loss import DataLoss
+from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import require_preprocess
 from kgrad._settings.configs import deserialize_settings
+from kgrad._structure.layer_tree import row_coupling_layers
 from kgrad.regularizers._raw_data import ReadsRawData
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have
 @pytest.fixture
 def choices(monkeypatch):
     """Whether XLA was chosen for each program, with no program too small for it."""
-    from kgrad._backend import tensorflow_xla as xla
+    from kgrad._backend.tensorflow import xla
 
     made, choose = [], xla.suits_xla
     monkeypatch.setattr(xla, "MIN_MULTIPLICATIONS", 1)
@@ -76,10 +76,10 @@ def test_what_xla_does_worse_stays_a_graph(choices, make):
 
 @pytest.mark.parametrize("padding", ["same", "valid"])
 def test_a_flipped_convolution_is_the_gradient(padding, monkeypatch):
-    from kgrad._backend import tensorflow_faster
+    from kgrad._backend.tensorflow import faster
 
     asked = []
-    monkeypatch.setattr(tensorflow_faster, "has_plain_cpu_kernels", lambda: not asked.append(1))
+    monkeypatch.setattr(faster, "has_plain_cpu_kernels", lambda: not asked.append(1))
     model = keras.Sequential([keras.Input((9, 11, 16)), layers.Conv2D(3, (2, 5), padding=padding)])
     x, upstream = normal(2, 9, 11, 16), normal(2, *model.output_shape[1:], seed=1)
     close(kgrad.gradient(model, x, upstream=upstream), native_gradient(model, x, upstream))

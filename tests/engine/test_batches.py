@@ -11,7 +11,7 @@ import scipy.sparse
 from keras import layers, ops
 
 import kgrad
-from kgrad._engine import data, progress
+from kgrad._engine import progress, source
 from tests.helpers.assertions import close
 from tests.helpers.data import Rows, dataset, normal
 from tests.helpers.models import Subclassed, mlp, mlp_derivatives, square
@@ -92,7 +92,7 @@ def test_rows_that_are_not_finite_are_counted():
 
 
 def test_endless_data_needs_steps(monkeypatch):
-    monkeypatch.setattr(data, "MAX_OPEN_BATCHES", 50)
+    monkeypatch.setattr(source, "MAX_OPEN_BATCHES", 50)
     for make in (
         lambda: dataset(X).repeat(),
         lambda: Rows(X, endless=True),

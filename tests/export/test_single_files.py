@@ -213,7 +213,7 @@ def test_weights_are_stored_once(kind, tmp_path):
 @exports
 @formats
 def test_nothing_broken_is_written(kind, tmp_path, monkeypatch):
-    from kgrad._backend.portable.lowering import LOWERINGS
+    from kgrad._export.lowering.rewriting import LOWERINGS
 
     def refused(model, error, message, path=tmp_path / "file"):
         with pytest.raises(error, match=message):

@@ -241,7 +241,7 @@ def tuned_at_any_size(on):
             "faster.MIN_CHANNELS",
             "faster.MIN_PLACES",
         ):
-            stack.enter_context(mock.patch(f"kgrad._backend.tensorflow_{name}", 1))
+            stack.enter_context(mock.patch(f"kgrad._backend.tensorflow.{name}", 1))
     return stack
 
 

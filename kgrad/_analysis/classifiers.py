@@ -1,0 +1,64 @@
+"""Which outputs are the logits of a classifier. A distribution shows itself; see `heads`."""
+
+import functools
+import warnings
+
+import keras
+from keras import losses, tree
+
+from kgrad._analysis.cache import once_per_structure
+from kgrad._core.types import LossLike, Structure
+from kgrad._data.preprocessing import task_of
+from kgrad._structure.layer_tree import forward_model, unwrap
+from kgrad._structure.outputs import per_output
+
+_CROSS_ENTROPIES = (
+    losses.CategoricalCrossentropy,
+    losses.SparseCategoricalCrossentropy,
+    losses.CategoricalFocalCrossentropy,
+)
+
+
+def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
+    """Their positions among the outputs, which have the structure `layout`.
+
+    `model` is as the user gave it: the loss may be that of a `Regularized` around it.
+    """
+    inner = forward_model(task_of(unwrap(model)))
+    if any(
+        kind.__module__.startswith("keras_hub.") and kind.__name__.endswith("Classifier")
+        for kind in type(inner).__mro__
+    ):
+        return frozenset(range(len(tree.flatten(layout))))
+    loss = getattr(model, "loss", None) or getattr(inner, "loss", None)
+    if not any(map(_is_on_logits, tree.flatten(loss))):
+        return frozenset()
+    return frozenset(
+        at for at, each in enumerate(per_output(inner, layout, loss)) if _is_on_logits(each)
+    )
+
+
+def _is_on_logits(loss: LossLike) -> bool:
+    if isinstance(loss, functools.partial):
+        return "categorical" in getattr(loss.func, "__name__", "") and bool(
+            loss.keywords.get("from_logits")
+        )
+    return isinstance(loss, _CROSS_ENTROPIES) and bool(loss.get_config()["from_logits"])
+
+
+def warn_of_sum(model: keras.Layer, of_logits: bool) -> None:
+    """Once for a model."""
+    if of_logits:
+        message = (
+            f"Model '{task_of(model).name}' gives a classifier's logits, and with no `target` this "
+            "differentiates their sum, which training leaves arbitrary."
+        )
+    else:
+        message = (
+            f"Model '{task_of(model).name}' has several outputs and is not known to be a "
+            "classifier, so with no `target` this explains their sum."
+        )
+    advice = ' Pass target="predicted" or an index; or target="sum" to keep the sum.'
+    once_per_structure(
+        model, ("sum", of_logits), lambda: warnings.warn(message + advice, stacklevel=2)
+    )

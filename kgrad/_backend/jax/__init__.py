@@ -1,0 +1,1 @@
+"""kgrad's primitives on JAX."""

@@ -1,0 +1,281 @@
+"""The primitives on JAX."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from kgrad._backend.interface import (
+    Backend,
+    Flat,
+    FlatFunction,
+    FlatRule,
+    HostFunction,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.jax import dataflow
+from kgrad._backend.keras_internals import (
+    STACKS_STEPS,
+    Scope,
+    float64_is_honoured,
+    in_symbolic_scope,
+    scoped_value,
+    stored_value,
+)
+from kgrad._backend.shared_setting import replaced, shared
+
+# XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
+_MAX_CPU_RANK = 6
+_thread = threading.local()
+
+
+class JaxBackend(Backend):
+    traces_rules = True
+
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        scopes = []
+
+        def pure(primals: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], Any]:
+            # State leaves as an auxiliary value; otherwise a tracer stays in the weights.
+            with Scope(zip(variables, values)) as scope:
+                outputs, aux = fn(primals)
+            scopes.append(scope)
+            return outputs, (aux, scope.effects())
+
+        values = [variable.value for variable in variables]
+        outputs, transpose, (aux, effects) = jax.vjp(pure, primals, values, has_aux=True)
+        scopes[0].replay(effects)
+        shapes = _shapes(outputs)
+
+        @functools.cache
+        def traced(given: tuple[bool, ...]) -> Any:
+            def fill(*upstreams: Tensor) -> Any:
+                rest = iter(upstreams)
+                return transpose(
+                    [next(rest) if on else jnp.zeros_like(y) for on, y in zip(given, shapes)]
+                )
+
+            return jax.make_jaxpr(fill)(*[shape for on, shape in zip(given, shapes) if on])
+
+        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            closed = traced(tuple(upstream is not None for upstream in upstreams))
+            upstreams = [upstream for upstream in upstreams if upstream is not None]
+            gradients = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *upstreams)
+            return [None if zero else g for g, zero in zip(gradients, _filled_zeros(closed))]
+
+        return outputs, pullback, aux
+
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        if not any(isinstance(primal, jax.core.Tracer) for primal in primals):
+            return jax.lax.stop_gradient(outputs)
+        # The rule is traced now, while weights and forward values are alive. What it closed over
+        # becomes explicit arguments, so that higher derivatives see it too.
+        try:
+            shapes = _shapes(outputs)
+            closed, layout = jax.make_jaxpr(rule, return_shape=True)(shapes, shapes)
+        except NotImplementedError as error:
+            return _attach_refusal(primals, outputs, str(error))
+        jaxpr, missing = closed.jaxpr, [gradient is None for gradient in layout]
+
+        @jax.custom_vjp
+        def identity(primals: list[Tensor], outputs: list[Tensor], consts: Any) -> list[Tensor]:
+            return outputs
+
+        def forward(primals: list[Tensor], outputs: list[Tensor], consts: Any) -> Any:
+            attached = identity(primals, outputs, consts)
+            return attached, (attached, consts)
+
+        def backward(saved: Any, upstreams: list[Tensor]) -> Any:
+            attached, consts = saved
+            # JAX's complex gradients are the conjugates of the other frameworks'.
+            gradients = jax.core.eval_jaxpr(jaxpr, consts, *map(jnp.conj, upstreams), *attached)
+            found = map(jnp.conj, gradients)
+            # Adding zero tells a rule's own zeros from those that JAX fills in.
+            return [None if skip else jnp.add(next(found), 0) for skip in missing], None, None
+
+        identity.defvjp(forward, backward)
+        return identity(primals, jax.lax.stop_gradient(outputs), list(closed.consts))
+
+    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+        indices = jnp.arange(count)
+        if jax.default_backend() == "cpu" and _highest_rank(fn, indices[0]) >= _MAX_CPU_RANK:
+            return jax.lax.map(fn, indices)
+        try:
+            if count <= chunk:
+                return jax.vmap(fn)(indices)
+            return jax.lax.map(fn, indices, batch_size=chunk)
+        except NotImplementedError:  # A primitive with no batching rule.
+            return jax.lax.map(fn, indices)
+
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        rows = [tensor[:, None] for tensor in tensors]
+        if (
+            jax.default_backend() == "cpu"
+            and _highest_rank(fn, [r[0] for r in rows]) >= _MAX_CPU_RANK
+        ):
+            return jax.lax.map(fn, rows)
+        return jax.vmap(fn)(rows)
+
+    def program(self, jit: bool | None) -> Program:
+        def stateless(values: list[Tensor], arrays: list[Tensor]) -> Any:
+            fn, variables = _thread.subject
+            with Scope(zip(variables, values)):
+                return fn([jnp.asarray(array) for array in arrays])
+
+        compiled = stateless if jit is False else jax.jit(stateless)
+
+        def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
+            _thread.subject = fn, variables
+            try:
+                return compiled([variable.value for variable in variables], arrays)
+            finally:
+                _thread.subject = None
+
+        return run
+
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        state, iterator = arguments
+        # `fit` has taken the values out of the variables. Put them back, so that the watcher can
+        # use the model and an error in it loses nothing.
+        owners = (
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+            model.metrics_variables,
+        )
+        for variables, values in zip(owners, state):
+            for variable, value in zip(variables, values):
+                variable.assign(value)
+        steps = [next(iterator)]
+        if model.steps_per_execution == 1 or not STACKS_STEPS:
+            steps += itertools.islice(iterator, model.steps_per_execution - 1)
+            return steps, (state, iter(steps))
+        return _unstack(steps[0]), (state, iter(steps))
+
+    def batch_budget(self) -> int:
+        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
+        return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
+
+    def brief_program(self) -> Program:
+        return self.program(jit=True)  # Eagerly, each op would be compiled on its own.
+
+    def has_float64(self) -> bool:
+        return float64_is_honoured()
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        def run(*arrays: Tensor) -> list[np.ndarray]:
+            return fn(list(map(np.array, arrays)), [tuple(shape) for shape, _ in like])
+
+        if not any(isinstance(tensor, jax.core.Tracer) for tensor in tensors):
+            return list(map(jnp.asarray, run(*tensors)))
+        specs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape, dtype in like]
+        return jax.pure_callback(
+            run, specs, *jax.lax.stop_gradient(tensors), vmap_method="sequential"
+        )
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return dataflow.hidden_sources(fn, tensors, by_stops=False)
+
+    def loses_upstream(
+        self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]
+    ) -> bool | None:
+        return bool(dataflow.hidden_sources(pull, upstreams, by_stops=True))
+
+    def without_remat(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("remat", lambda: replaced(jax, "checkpoint", lambda f, **_: f))
+
+    def is_remat(self, value: object) -> bool:
+        if not inspect.isfunction(value) or not hasattr(value, "__wrapped__"):
+            return False
+        inner = [cell.cell_contents for cell in value.__closure__ or ()]
+        return any(inspect.isfunction(f) and f.__code__.co_name == "fun_remat" for f in inner)
+
+    def current_trace(self) -> object:
+        home = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+        with home.take_current_trace() as trace:
+            return trace
+
+    def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
+        jax.eval_shape(lambda tensors: fn(tensors), arrays)
+
+    def warn_if(self, condition: Tensor, message: str) -> None:
+        if not isinstance(condition, jax.core.Tracer):
+            super().warn_if(condition, message)
+        elif not any(map(jax.export.is_symbolic_dim, condition.shape)):  # Exports cannot call back.
+            jax.debug.callback(functools.partial(super().warn_if, message=message), condition)
+
+    def is_lent(self, variable: keras.Variable) -> bool:
+        value = stored_value(variable)
+        return not scoped_value(variable)[0] and (value is None or value.is_deleted())
+
+    def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
+        tracing = isinstance(jnp.add(0, 0), jax.core.Tracer)
+        return tracing and not in_symbolic_scope() and scoped_value(variable)[1] is None
+
+
+def _shapes(tensors: list[Tensor]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _highest_rank(fn: Callable[[Any], Any], argument: Any) -> int:
+    equations = jax.make_jaxpr(fn)(argument).eqns
+    return max((result.aval.ndim for each in equations for result in each.outvars), default=0)
+
+
+def _filled_zeros(closed: Any) -> list[bool]:
+    """Which results of a traced pullback are zeros that JAX filled in for want of a path."""
+
+    def is_zero(atom: Any) -> bool:
+        return isinstance(atom, jax.extend.core.Literal) and not np.any(atom.val)
+
+    filled = {
+        id(equation.outvars[0])
+        for equation in closed.jaxpr.eqns
+        if equation.primitive.name == "broadcast_in_dim" and is_zero(equation.invars[0])
+    }
+    return [is_zero(result) or id(result) in filled for result in closed.jaxpr.outvars]
+
+
+def _attach_refusal(primals: list[Tensor], outputs: list[Tensor], message: str) -> list[Tensor]:
+    """Attach a rule that raises, but only if a derivative needs it."""
+
+    @jax.custom_vjp
+    def identity(primals: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        return outputs
+
+    def backward(*_: Any) -> Any:
+        raise NotImplementedError(message)
+
+    identity.defvjp(lambda primals, outputs: (identity(primals, outputs), None), backward)
+    return identity(primals, jax.lax.stop_gradient(outputs))
+
+
+def _unstack(steps: Any) -> list[Any]:
+    """The batches of one execution: a list of them, or one structure stacked along a new axis."""
+    if isinstance(steps, list):
+        return list(steps)
+    count = len(jax.tree.leaves(steps)[0])
+    return [jax.tree.map(lambda leaf, i=i: leaf[i], steps) for i in range(count)]
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,1 @@
+"""kgrad's primitives on TensorFlow, and its corrections to TensorFlow's gradients."""

@@ -1,0 +1,282 @@
+"""The primitives on TensorFlow."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kgrad._backend.interface import (
+    Backend,
+    Flat,
+    FlatFunction,
+    FlatRule,
+    Function,
+    HostFunction,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.keras_internals import Scope
+from kgrad._backend.shared_setting import replaced, shared
+from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, xla
+
+
+class TensorFlowBackend(Backend):
+    map_range = staticmethod(mapping.map_range)
+    map_rows = staticmethod(mapping.map_rows)
+
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        corrections.install()
+        # Copies, so that a primal which `fn` also closes over counts as a constant there.
+        copies = [tf.identity(primal) for primal in primals]
+        sources = copies + [_local(variable.value) for variable in variables]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            with internals.flagged("recording"):
+                outputs, aux = fn(copies)
+            # The tape overwrites the upstream of a tensor that is listed twice.
+            targets = [tf.identity(output) for output in outputs]
+
+        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            live = [index for index, upstream in enumerate(upstreams) if upstream is not None]
+            with internals.flagged("pulling"):
+                gradients = tape.gradient(
+                    [targets[i] for i in live], sources, [upstreams[i] for i in live]
+                )
+            return [_dense(gradient, source) for gradient, source in zip(gradients, sources)]
+
+        return outputs, pullback, aux
+
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        if internals.flags.vectorizing:
+            raise NotImplementedError("Vectorising would drop this rule; `map_range` loops.")
+        attached: list[Tensor] = []
+
+        @tf.custom_gradient
+        def identity(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+            @self.untraced
+            def gradient(*upstreams: Tensor) -> list[Tensor | None]:
+                dense = [
+                    tf.zeros_like(output) if upstream is None else _dense(upstream, output)
+                    for upstream, output in zip(upstreams, attached)
+                ]
+                return rule(_once_computed(primals, dense), attached) + [None] * len(outputs)
+
+            results = tensors[len(primals) :]
+            if internals.in_vectorized_map():
+                results = _lost_rule_refused(tensors[: len(primals)], results)
+            return [tf.identity(tensor) for tensor in results], gradient
+
+        attached.extend(
+            identity(*primals, *(tf.stop_gradient(y, dataflow.DETACH) for y in outputs))
+        )
+        return list(attached)
+
+    def finish_first(self, tensor: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return tensor
+        return self.attach([tensor], [tensor], lambda upstreams, _: list(upstreams))[0]
+
+    def program(self, jit: bool | None) -> Program:
+        graphs: dict[Any, Any] = {}
+
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            def stateless(*tensors: Tensor) -> Any:
+                with Scope():
+                    return fn(list(tensors))
+
+            tensors = list(map(_as_tensor, arrays))
+            key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+            if key not in graphs:
+                if jit is None:
+                    graph, graphs[key] = xla.compile_as_suits(stateless, tensors)
+                else:
+                    function = tf.function(stateless, autograph=False, jit_compile=jit)
+                    graphs[key] = function.get_concrete_function(*tensors)
+                    graph = graphs[key].graph
+                internals.release_rules(graph)
+            return graphs[key](*tensors)
+
+        return run
+
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        steps = list(itertools.islice(arguments[0], model.steps_per_execution))
+        if not steps:
+            return [], arguments  # Keras has its own way to end an epoch when the data runs out.
+        local_results = model.distribute_strategy.experimental_local_results
+        batches = [
+            tf.nest.map_structure(_concatenate_replicas, *local_results(step)) for step in steps
+        ]
+        return batches, (iter(steps),)
+
+    def batch_budget(self) -> int:
+        return super().batch_budget() if tf.config.list_physical_devices("GPU") else 2**23
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return tf.convert_to_tensor(variable.value)
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("tf32", _without_tf32)
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        if tf.executing_eagerly():
+            arrays = fn(
+                [tensor.numpy() for tensor in tensors],
+                [tuple(map(int, shape)) for shape, _ in like],
+            )
+            return list(map(tf.constant, arrays))
+        if internals.under_xla():
+            raise ValueError(
+                "`numpy_function` calls Python, which TensorFlow's XLA cannot do. Pass "
+                "`jit_compile=False`."
+            )
+
+        def run(*arrays: np.ndarray) -> list[np.ndarray]:
+            return fn(
+                list(arrays[len(like) :]), [tuple(shape.tolist()) for shape in arrays[: len(like)]]
+            )
+
+        shapes = [tf.cast(tf.stack(list(shape)), "int32") for shape, _ in like]
+        inputs = [*shapes, *map(tf.stop_gradient, tensors)]
+        results = tf.nest.flatten(tf.numpy_function(run, inputs, [dtype for _, dtype in like]))
+        for result, (shape, _) in zip(results, like):
+            result.set_shape([size if isinstance(size, int) else None for size in shape])
+        return results
+
+    def calls_host(self) -> bool:
+        return any("PyFunc" in op.type for op in tf.compat.v1.get_default_graph().get_operations())
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return dataflow.traced_host_sources(fn, tensors)
+
+    def loses_upstream(
+        self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]
+    ) -> bool | None:
+        if tf.executing_eagerly():
+            return None
+        return bool(dataflow.hidden_sources(upstreams, pulled, by_stops=True))
+
+    def unchecked(self) -> contextlib.AbstractContextManager[Any]:
+        return internals.flagged("unchecked")
+
+    def without_remat(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("remat", lambda: replaced(tf, "recompute_grad", lambda f: f))
+
+    def is_remat(self, value: object) -> bool:
+        return internals.is_recomputed(value)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        # The backward pass of a `cond` can reach only the tensors of its own branch.
+        if tf.executing_eagerly() or not tf.is_symbolic_tensor(tensor):
+            return tensor
+        return tensor if tensor.graph is tf.compat.v1.get_default_graph() else tf.identity(tensor)
+
+    def current_trace(self) -> object:
+        return tf.compat.v1.get_default_graph()
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        shareable = isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float64)
+        return np.asarray(memoryview(tensor) if shareable else tensor)  # `.numpy()` would copy.
+
+    def untraced(self, function: Function) -> Function:
+        hidden = tf.autograph.experimental.do_not_convert(function)
+        return cast(Function, functools.wraps(function)(hidden))
+
+    def require_shape(self, tensor: Tensor, like: Tensor, message: str) -> Tensor:
+        expected = list(like.shape)
+        # A lone unknown dimension in the same place is the batch. Checking it would keep
+        # gradients that nothing needs from being pruned.
+        if list(tensor.shape) == expected and expected.count(None) <= 1:
+            return tensor
+        shapes = ["Expected shape:", tf.shape(like), "Received shape:", tf.shape(tensor)]
+        same = tf.reduce_all(tf.shape(tensor) == tf.shape(like))
+        with tf.control_dependencies([tf.Assert(same, [message, *shapes], summarize=8)]):
+            # XLA drops assertions, but not a reshape that cannot be done.
+            return tf.reshape(tensor, tf.shape(like))
+
+    def warn_if(self, condition: Tensor, message: str) -> None:
+        if tf.executing_eagerly():
+            super().warn_if(condition, message)
+        elif not internals.under_xla():  # XLA has no way to reach the host.
+            tf.cond(tf.reduce_any(condition), lambda: tf.raw_ops.PrintV2(input=message), tf.no_op)
+
+    def replica_count(self) -> int:
+        return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _as_tensor(array: Any) -> Tensor:
+    """`convert_to_tensor` is the quicker call, but makes a spare copy lest the array change."""
+    small = getattr(array, "nbytes", 0) < 2**17
+    return tf.convert_to_tensor(array) if small else tf.raw_ops.Identity(input=array)
+
+
+def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """Hold `tensors` back until `earlier` exist, so that no weight is updated before it is read.
+
+    TensorFlow's graph optimiser drops the edge from a read to the update of the same variable if
+    some other gradient needs that read. The two then race, and the read may see the new value.
+    """
+    if tf.executing_eagerly():
+        return tensors
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies([t for t in earlier if getattr(t, "graph", None) is graph]):
+        return [tf.identity(tensor) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+def _lost_rule_refused(primals: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    """Vectorising drops a rule. A gradient then runs into this zero, which raises."""
+    message = (
+        "`ops.vectorized_map` on TensorFlow drops custom gradient rules. Call the function on the "
+        "whole batch, or use `ops.map`."
+    )
+    nothing = sum(tf.reduce_sum(tf.cast(tf.reshape(p, [-1])[:0], "float32")) for p in primals)
+    internals.vectorize_prevent_gradient()
+    wire = tf.raw_ops.PreventGradient(input=nothing, message=message)
+    return [output + tf.cast(wire, output.dtype) for output in outputs]
+
+
+def _dense(gradient: Any, like: Tensor) -> Tensor | None:
+    """Densify the `IndexedSlices` that a gather leaves, and restore the static shape."""
+    if gradient is None:
+        return None
+    gradient = tf.convert_to_tensor(gradient)
+    gradient.set_shape(like.shape)
+    return gradient
+
+
+def _local(value: Any) -> Any:
+    """Between replicas, a mirrored variable is read from its first copy."""
+    if (
+        isinstance(value, tf.distribute.DistributedValues)
+        and tf.distribute.in_cross_replica_context()
+    ):
+        return tf.distribute.get_strategy().experimental_local_results(value)[0]
+    return value
+
+
+def _concatenate_replicas(*parts: Any) -> Any:
+    return parts[0] if len(parts) == 1 or parts[0] is None else tf.concat(parts, axis=0)
+
+
+BACKEND = TensorFlowBackend()

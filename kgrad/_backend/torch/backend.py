@@ -1,0 +1,218 @@
+"""The primitives on torch."""
+
+import contextlib
+import functools
+import gc
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import keras
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kgrad._backend.interface import (
+    Backend,
+    Flat,
+    FlatFunction,
+    FlatRule,
+    Function,
+    HostFunction,
+    Program,
+    Pullback,
+    Tensor,
+)
+from kgrad._backend.keras_internals import Scope
+from kgrad._backend.shared_setting import replaced, shared
+from kgrad._backend.torch import dataflow
+
+_thread = threading.local()
+
+
+class _Identity(torch.autograd.Function):
+    """Returns the tensors that follow the first `count`, with `rule` as their backward pass."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rule: FlatRule, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors[count:])
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        context.rule = inputs[0]
+        context.save_for_backward(*output)
+
+    @staticmethod
+    def backward(context: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = context.rule(list(upstreams), list(context.saved_tensors))
+        return None, None, *gradients, *[None] * len(upstreams)
+
+
+class TorchBackend(Backend):
+    compiles = False
+
+    def vjp(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        if getattr(_thread, "maps_rows", False):
+            return _functional_vjp(fn, primals, variables)
+        with torch.enable_grad(), _plain_attention():  # `evaluate` switches gradients off.
+            copies = [
+                primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
+                for primal in primals
+            ]
+            sources = copies + [variable.value for variable in variables]
+            outputs, aux = fn(copies)
+
+        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            live = [
+                i for i, up in enumerate(upstreams) if up is not None and outputs[i].requires_grad
+            ]
+            if not live:
+                return [None] * len(sources)
+            gradients = torch.autograd.grad(
+                [outputs[index] for index in live],
+                sources,
+                [upstreams[index] for index in live],
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+            return list(gradients)
+
+        return outputs, pullback, aux
+
+    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+        detached = [output.detach() for output in outputs]
+        return list(_Identity.apply(rule, len(primals), *primals, *detached))
+
+    def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
+        indices = keras.ops.arange(count, dtype="int32")
+        if count > 1:
+            try:
+                return torch.vmap(fn, chunk_size=chunk if count > chunk else None)(indices)
+            except RuntimeError:
+                pass  # An error that is not about vectorising comes again below.
+        return torch.stack([fn(index) for index in indices])
+
+    def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
+        with replaced(_thread, "maps_rows", True), _plain_attention(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
+
+    def program(self, jit: bool | None) -> Program:
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
+            gc.collect(1)
+            with torch.no_grad(), Scope(), self.freeze_randomness()():
+                return fn([keras.ops.convert_to_tensor(a, a.dtype.name) for a in arrays])
+
+        return run
+
+    def watch_batches(
+        self, model: keras.Model, arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        return list(arguments[0]), arguments
+
+    def batch_budget(self) -> int:
+        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
+        return super().batch_budget() if torch.cuda.is_available() else 6 * 2**20
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        # A forward pass may assign its state in place.
+        return variable.value if variable.trainable else variable.value.clone()
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return shared("tf32", _without_tf32)
+
+    def call_host(
+        self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
+    ) -> list[Tensor]:
+        if any(tensor.is_meta for tensor in tensors):  # Keras is working out shapes.
+            return [keras.ops.zeros(tuple(shape), dtype) for shape, dtype in like]
+        with self.excusing_host_reads():
+            arrays = [self.to_numpy(tensor).copy() for tensor in tensors]
+        results = fn(arrays, [tuple(shape) for shape, _ in like])
+        return [
+            keras.ops.convert_to_tensor(array, dtype) for array, (_, dtype) in zip(results, like)
+        ]
+
+    def excusing_host_reads(self) -> contextlib.AbstractContextManager[Any]:
+        return dataflow.excused()
+
+    def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        return dataflow.nudged_host_sources(fn, tensors, past_stops)
+
+    def host_reads(self) -> contextlib.AbstractContextManager[list[Any]]:
+        return dataflow.HostReads()
+
+    def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        # Keras's `Dropout` without a seed draws from torch's generator, not from its own state.
+        devices = [
+            torch,
+            *(device for device in (torch.cuda, torch.xpu) if device.is_initialized()),
+        ]
+        devices += [torch.mps] * torch.backends.mps.is_available()
+        frozen = [device.get_rng_state() for device in devices]
+
+        @contextlib.contextmanager
+        def replay() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for device, state in zip(devices, frozen):
+                    stack.callback(device.set_rng_state, device.get_rng_state())
+                    device.set_rng_state(state)
+                yield
+
+        return replay
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16:
+            return tensor.numpy(force=True)
+        return keras.ops.convert_to_numpy(tensor)
+
+    def untraced(self, function: Function) -> Function:
+        # `torch.compile` cannot differentiate twice.
+        return cast(Function, functools.wraps(function)(torch.compiler.disable(function)))
+
+
+def _plain_attention() -> contextlib.AbstractContextManager[None]:
+    """The fused kernels have no second derivative."""
+    return shared("attention", lambda: sdpa_kernel(SDPBackend.MATH))
+
+
+def _functional_vjp(
+    fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable]
+) -> tuple[list[Tensor], Pullback, Any]:
+    """The only kind that works inside `vmap`. It gives zeros where there is no path."""
+    auxes = []
+
+    def pure(sources: list[Tensor]) -> list[Tensor]:
+        values = zip(variables, sources[len(primals) :])
+        with Scope(values):
+            outputs, aux = fn(sources[: len(primals)])
+        auxes.append(aux)
+        return outputs
+
+    outputs, pull = torch.func.vjp(pure, [*primals, *(variable.value for variable in variables)])
+
+    def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+        filled = [torch.zeros_like(y) if up is None else up for up, y in zip(upstreams, outputs)]
+        return pull(filled)[0]
+
+    return outputs, pullback, auxes[0]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        cudnn = torch.backends.cudnn
+        for kind in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = "ieee"
+        yield
+
+
+BACKEND = TorchBackend()

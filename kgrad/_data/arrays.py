@@ -1,0 +1,85 @@
+"""Data as users hold it, turned into arrays."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kgrad._backend import native
+from kgrad._core.structures import floats_of, is_list_of_numbers
+from kgrad._core.types import Data, Structure
+from kgrad._data.sparse import SparseRows, sparse_rows
+from kgrad._structure.inputs import declarations, declared_inputs, inputs_by_name
+
+
+def as_arrays(model: Any, x: Data, *, lazy: bool = False) -> Structure:
+    """`x` as a structure of NumPy arrays, one per input, copying nothing that is an array.
+
+    If `lazy`, sparse data stays so until its rows are sliced.
+    """
+    declared = declared_inputs(model)
+    several = isinstance(declared, dict) or len(tree.flatten(declared)) > 1
+    if hasattr(x, "columns") and several:
+        x = {name: x[name] for name in x.columns}
+    if isinstance(x, Mapping):
+        wanted = inputs_by_name(declared) if declared is not None else x
+        if not all(name in x for name in wanted):
+            declarations(model, dict.fromkeys(x))
+        return {name: _leaves_as_arrays(x[name], lazy) for name in x if name in wanted}
+    if several and isinstance(x, list | tuple):
+        return type(x)(_leaves_as_arrays(item, lazy) for item in x)
+    return _leaves_as_arrays(x, lazy)
+
+
+def _leaves_as_arrays(value: Data, lazy: bool) -> Structure:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, keras.KerasTensor):
+        raise TypeError(
+            "`x` is symbolic, and has no values. Pass data; or, for derivatives inside a "
+            "Functional model, use `kgrad.Derivatives`."
+        )
+    if isinstance(value, Mapping):
+        return {key: _leaves_as_arrays(item, lazy) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not is_list_of_numbers(list(value)):
+        return type(value)(_leaves_as_arrays(item, lazy) for item in value)
+    if hasattr(value, "to_numpy"):  # pandas. Keras gives a Series a column axis.
+        return value.to_numpy().reshape(len(value), *(value.shape[1:] or (1,)))
+    if (rows := value if isinstance(value, SparseRows) else sparse_rows(value)) is not None:
+        return rows if lazy else rows[:]
+    return native.to_numpy(value) if ops.is_tensor(value) else np.asarray(value)
+
+
+def stack_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One array, padded with zeros to the longest on every other axis."""
+    shape = np.max([part.shape[1:] for part in parts], axis=0)
+    return np.concatenate([padded_to(part, shape) for part in parts])
+
+
+def padded_to(array: np.ndarray, row_shape: Iterable[int]) -> np.ndarray:
+    missing = [(0, int(size) - have) for size, have in zip(row_shape, array.shape[1:])]
+    return np.pad(array, [(0, 0), *missing]) if any(after for _, after in missing) else array
+
+
+def warn_if_rounded(x: Structure) -> None:
+    """For data that a model asks for in float64, where Keras will compute in float32."""
+    for leaf in floats_of(x):
+        rows = leaf[:1024]
+        error, spread = np.abs(rows - rows.astype("float32")).max(axis=0), np.ptp(rows, axis=0)
+        if (error > 1e-3 * np.where(spread > 0, spread, 1)).any():
+            warnings.warn(
+                f"The model's input asks for float64, but on {keras.config.backend()} Keras may "
+                "round it to float32, which is too coarse for this data. Enable float64 before "
+                "building the model with `keras.config.set_x64_mode('explicit_x64')`.",
+                stacklevel=4,
+            )
+
+
+def narrowed(array: np.ndarray | None, dtype: str) -> np.ndarray | None:
+    """Floats in `dtype`, as `fit` would have them."""
+    return (
+        array.astype(dtype, copy=False) if array is not None and array.dtype.kind in "fO" else array
+    )

@@ -1,0 +1,126 @@
+"""Lowerings of the operators that act on each entry alone."""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from kgrad._backend.interface import Tensor
+from kgrad._export.lowering.building import Node
+
+_SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, 1.7580993408473768
+_SIGN_BIT = -(2**31)
+
+
+def _where(flags: Tensor, values: Tensor) -> Tensor:
+    return tf.where(flags, values, tf.constant(0, values.dtype))
+
+
+def _tail(x: Tensor) -> Tensor:
+    """erfc(|x|) to within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1 / (1 + 0.3275911 * tf.abs(x))
+    series = 1.061405429 * t
+    for factor in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + factor) * t
+    return series * tf.exp(-(x * x))
+
+
+def _erfc(x: Tensor) -> Tensor:
+    tail = _tail(x)
+    return tf.where(x < 0, 2 - tail, tail)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """The quotient undoes the rounding of the sum."""
+    rounded = (1 + x) - 1
+    return tf.where(tf.abs(x) < 1e-3, x - x * x / 2, tf.math.log(1 + x) * (x / rounded))
+
+
+def _expm1(x: Tensor) -> Tensor:
+    return tf.where(tf.abs(x) < 1e-2, x * (1 + x * (0.5 + x / 6)), tf.exp(x) - 1)
+
+
+def _select(flags: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return (flags & x) | (~flags & y) if x.dtype.is_bool else tf.where(flags, x, y)
+
+
+def _select_rows(node: Node) -> Tensor:
+    """The older op, whose flags may be one for each row."""
+    extra = len(node.shape()) - len(node.shape(0))
+    return _select(
+        tf.reshape(node[0], node.shape(0) + [1] * extra) if extra else node[0], node[1], node[2]
+    )
+
+
+def _add(node: Node) -> Tensor | None:
+    """`tf2onnx` takes a scalar that is added to an image for a bias, and fails on it."""
+    for image, scalar in ((0, 1), (1, 0)):
+        if len(node.shape(image)) == 4 and not node.shape(scalar):
+            return node[image] - -node[scalar]
+    return None
+
+
+def _sign_bit(node: Node) -> Tensor | None:
+    """Keras's `argmax` reads it, to tell the two zeros apart."""
+    bits, mask = node.op.inputs[0].op, node.constant(1)
+    if bits.type != "Bitcast" or mask is None or mask.size > 1 or mask != _SIGN_BIT:
+        return None
+    x = node.lowered(bits.inputs[0])
+    return tf.cast((x < 0) | (1 / x < 0), "int32") * _SIGN_BIT
+
+
+def _leaky_slope(node: Node) -> Tensor:
+    return tf.where(node[1] > 0, node[0], node[0] * node.setting("alpha"))
+
+
+# The arguments are TensorFlow's: `up` is the upstream, and `y` the result of the forward op.
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "ReluGrad": lambda up, x: _where(x > 0, up),
+    "Relu6Grad": lambda up, x: _where((x > 0) & (x < 6), up),
+    "EluGrad": lambda up, y: tf.where(y < 0, up * (y + 1), up),
+    "SeluGrad": lambda up, y: tf.where(y < 0, up * (y + _SELU_FLOOR), up * _SELU_SCALE),
+    "SoftplusGrad": lambda up, x: up * tf.sigmoid(x),
+    "SoftsignGrad": lambda up, x: up / tf.square(1 + tf.abs(x)),
+    "SigmoidGrad": lambda y, up: up * y * (1 - y),
+    "TanhGrad": lambda y, up: up * (1 - y * y),
+    "SqrtGrad": lambda y, up: up * 0.5 / y,
+    "RsqrtGrad": lambda y, up: up * -0.5 * y * y * y,
+    "ReciprocalGrad": lambda y, up: -up * y * y,
+    "Reciprocal": lambda x: 1 / x,
+    "Erfc": _erfc,
+    "Erf": lambda x: tf.sign(x) * (1 - _tail(x)),
+    "Log1p": _log1p,
+    "Expm1": _expm1,
+    "Softplus": lambda x: tf.nn.relu(x) + _log1p(tf.exp(-tf.abs(x))),
+    "Softsign": lambda x: x / (1 + tf.abs(x)),
+    "Selu": lambda x: tf.where(x < 0, _SELU_FLOOR * _expm1(x), _SELU_SCALE * x),
+    "DivNoNan": lambda x, y: _where(tf.not_equal(y, 0), x / y),
+    "MulNoNan": lambda x, y: _where(tf.not_equal(y, 0), x * y),
+    "IsFinite": lambda x: tf.abs(x) <= x.dtype.max,
+    "SelectV2": _select,
+    "AddN": lambda *terms: functools.reduce(tf.add, terms),
+    **dict.fromkeys(
+        (
+            "Identity",
+            "IdentityN",
+            "StopGradient",
+            "PreventGradient",
+            "EnsureShape",
+            "CheckNumerics",
+        ),
+        lambda *tensors: tensors,
+    ),
+}
+
+
+def _of_inputs(formula: Callable[..., Tensor]) -> Callable[[Node], Tensor]:
+    return lambda node: formula(*node.inputs)
+
+
+LOWERINGS = {name: _of_inputs(formula) for name, formula in _FORMULAS.items()}
+LOWERINGS |= {
+    "BitwiseAnd": _sign_bit,
+    "LeakyReluGrad": _leaky_slope,
+    "AddV2": _add,
+    "Select": _select_rows,
+}

@@ -1,0 +1,160 @@
+"""The meaning of `target`: which part of an output is differentiated."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, Self
+
+import numpy as np
+from keras import ops
+
+from kgrad._backend import Tensor, native
+from kgrad._core.structures import describe
+from kgrad._core.tensors import as_matrix, at_least_float32, dtype_of, is_float, sum_rows
+from kgrad._core.types import Data, Shape, TargetLike
+from kgrad._function.heads import Head
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Equal targets compile to the same program: indices reach it as data, so they do not count."""
+
+    kind: Literal["default", "sum", "predicted", "index", "function"] = "default"
+    function: Callable[[Tensor], Tensor] | None = None
+    #: One index, or one for each row.
+    indices: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    #: The same as a pandas object, if that is how they came.
+    labels: Data = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, target: TargetLike, *, per_row: bool = False) -> Self:
+        if target is None:
+            return cls()
+        if callable(target):
+            return cls("function", function=target)
+        if isinstance(target, str):
+            if target in ("sum", "predicted"):
+                return cls("sum" if target == "sum" else "predicted")
+        else:
+            is_tensor = not isinstance(target, int) and ops.is_tensor(target)
+            indices = native.to_numpy(target) if is_tensor else np.asarray(target)
+            if indices.dtype.kind in "iu" and indices.ndim == 0:
+                return cls("index", indices=indices)
+            if indices.dtype.kind in "iu" and per_row and indices.shape[1:] in ((), (1,)):
+                return cls(
+                    "index",
+                    indices=indices.reshape(-1),
+                    labels=target if hasattr(target, "iloc") else None,
+                )
+        shown = describe(target) if hasattr(target, "shape") else repr(target)[:100]
+        raise ValueError(
+            f"`target` must be an integer index, {'one integer per row, ' * per_row}'predicted', "
+            f"'sum' or a function of the output. Received: target={shown}"
+        )
+
+    @property
+    def setting(self) -> TargetLike:
+        """What `of` was given, in a form that a config can hold."""
+        if self.indices is not None:
+            return self.indices.tolist()
+        return None if self.kind == "default" else self.function or self.kind
+
+    def check_range(self, shape: Shape) -> None:
+        size = shape[-1] if len(shape) > 1 else 1
+        if self.indices is not None and size is not None and self.indices.size:
+            low, high = self.indices.min(), self.indices.max()
+            if low < -size or high >= size:
+                raise ValueError(
+                    f"`target` must index the last axis of the output, which has {size} entries: "
+                    f"pass 0 to {size - 1}. Received: target={high if high >= size else low}"
+                )
+
+    def choose(self, y: Tensor, head: Head, indices: Tensor | None = None) -> Tensor | None:
+        """Flag the entries of `y` that are summed into one number per row; `None` for all."""
+        if self.kind == "index":
+            if indices is None:
+                self.check_range(tuple(y.shape))
+                indices = ops.convert_to_tensor(self.indices, "int32")
+            return _flag_indices(y, indices)
+        if self.kind == "function" or len(y.shape) == 1 or (head.axis and y.shape[head.axis] == 1):
+            return None
+        if self.kind == "sum":
+            if head.kind in ("softmax", "distribution"):
+                raise ValueError(
+                    "The outputs of a softmax always sum to 1, so that sum has no gradient. Pass "
+                    "a class index or 'predicted', or `logits=True`. Received: target='sum'"
+                )
+            return None
+        if self.kind == "default" and head.kind in ("plain", "sigmoid", "logits"):
+            return None
+        predicted = _flag_largest(y if head.sign > 0 else -y, head.axis)
+        if self.kind == "default" and head.kind == "unknown":
+            return ops.logical_or(predicted, ops.logical_not(on_simplex(y)))
+        return predicted
+
+    def scalar(self, y: Tensor, chosen: Tensor | None) -> Tensor:
+        """One number per row."""
+        if self.function is not None:
+            return sum_rows(_apply(self.function, y))
+        return sum_rows(at_least_float32(_keep(y, chosen)))
+
+    def select(self, y: Tensor, head: Head, indices: Tensor | None = None) -> Tensor:
+        """The target with its remaining axes kept; all of `y` when there is none."""
+        if self.kind == "default":
+            return y
+        if self.function is not None:
+            return _apply(self.function, y)
+        kept = _keep(y, self.choose(y, head, indices))
+        if self.kind == "sum" or len(y.shape) == 1 or (self.kind != "index" and head.axis is None):
+            return sum_rows(kept)
+        return ops.sum(kept, axis=-1 if self.kind == "index" else head.axis)
+
+
+def on_simplex(y: Tensor) -> Tensor:
+    """Whether every vector on the last axis is a probability distribution."""
+    tolerance = 1e-5 if dtype_of(y) in ("float32", "float64") else 2e-2
+    total = ops.sum(at_least_float32(y), axis=-1)
+    return ops.logical_and(ops.all(ops.abs(total - 1) < tolerance), ops.all(y >= 0))
+
+
+def class_of(y: Tensor, head: Head, chosen: Tensor | None) -> Tensor:
+    """For each row, the one class that is `chosen`; -1 if there are several."""
+    if chosen is None:
+        return ops.zeros_like(sum_rows(at_least_float32(y))) - 1
+    flags = ops.cast(chosen, "float32")
+    if head.axis is None:
+        flags = as_matrix([flags])
+    elif len(y.shape) > 2:
+        flags = ops.max(
+            flags, tuple(a for a in range(1, len(y.shape)) if a != head.axis % len(y.shape))
+        )
+    return ops.where(ops.sum(flags, 1) == 1, ops.cast(ops.argmax(flags, 1), "float32"), -1.0)
+
+
+def _keep(y: Tensor, chosen: Tensor | None) -> Tensor:
+    return y if chosen is None else ops.where(chosen, y, ops.zeros_like(y))
+
+
+def _flag_largest(y: Tensor, axis: int | None) -> Tensor:
+    if axis is None:
+        return ops.reshape(_flag_largest(as_matrix([y]), 1), ops.shape(y))
+    positions = ops.cumsum(ops.ones_like(y, "int32"), axis=axis) - 1
+    return positions == ops.expand_dims(ops.argmax(y, axis=axis), axis)
+
+
+def _flag_indices(y: Tensor, indices: Tensor) -> Tensor | None:
+    if len(y.shape) == 1:
+        return None
+    size = ops.shape(y)[-1]
+    indices = ops.reshape(ops.mod(indices, size), (-1, *[1] * (len(y.shape) - 1)))
+    return ops.broadcast_to(ops.arange(size, dtype="int32") == indices, ops.shape(y))
+
+
+def _apply(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    result = function(y)
+    is_tensor = ops.is_tensor(result) and is_float(result) and len(result.shape) > 0
+    if not is_tensor or len({y.shape[0], result.shape[0]} - {None}) > 1:
+        raise ValueError(
+            f"A function given as `target` must map the output, {describe(y)}, to a float "
+            f"tensor with the same rows; do not reduce over axis 0. It gave {describe(result)}."
+        )
+    return result

@@ -1,1 +1,0 @@
-"""Reading a Keras graph: what a model is made of."""

@@ -1,1 +1,0 @@
-"""A model as a function: what is selected of it, its inputs, its inner layers and its loss."""

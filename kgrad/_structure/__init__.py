@@ -1,0 +1,1 @@
+"""Reading a model without running it: its layers, inputs, outputs and graph."""
