@@ -1,6 +1,7 @@
 """Write, check, read and train on gradients in Keras 3."""
 
 from kgrad import callbacks, layers, ops, regularizers
+from kgrad._analysis.cache import clear_cache
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.class_activation import grad_cam
 from kgrad._attributions.integrated import integrated_gradients
@@ -64,6 +65,7 @@ __all__ = [
     "StraightThrough",
     "callbacks",
     "check_gradients",
+    "clear_cache",
     "curvature",
     "custom_gradient",
     "export",

@@ -6,11 +6,12 @@ import warnings
 import keras
 from keras import losses, tree
 
-from kgrad._analysis.cache import once_per_structure
+from kgrad._analysis.analysis import Analysis
+from kgrad._analysis.cache import remembered
 from kgrad._core.types import LossLike, Structure
-from kgrad._data.preprocessing import task_of
 from kgrad._structure.layer_tree import forward_model, unwrap
 from kgrad._structure.outputs import per_output
+from kgrad._structure.tasks import task_of
 
 _CROSS_ENTROPIES = (
     losses.CategoricalCrossentropy,
@@ -46,8 +47,10 @@ def _is_on_logits(loss: LossLike) -> bool:
     return isinstance(loss, _CROSS_ENTROPIES) and bool(loss.get_config()["from_logits"])
 
 
-def warn_of_sum(model: keras.Layer, of_logits: bool) -> None:
-    """Once for a model."""
+@remembered
+def warn_of_sum(analysis: Analysis, of_logits: bool) -> None:
+    """It warns once for a model."""
+    model = analysis.model
     if of_logits:
         message = (
             f"Model '{task_of(model).name}' gives a classifier's logits, and with no `target` this "
@@ -59,6 +62,4 @@ def warn_of_sum(model: keras.Layer, of_logits: bool) -> None:
             "classifier, so with no `target` this explains their sum."
         )
     advice = ' Pass target="predicted" or an index; or target="sum" to keep the sum.'
-    once_per_structure(
-        model, ("sum", of_logits), lambda: warnings.warn(message + advice, stacklevel=2)
-    )
+    warnings.warn(message + advice, stacklevel=2)

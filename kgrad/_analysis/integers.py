@@ -8,31 +8,24 @@ A `keras.Input` settles it. Where none is declared, data and tensors differ on p
   show for an integer that stays, so they warn if it is used as a number.
 """
 
-import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.cache import once_per_structure
-from kgrad._analysis.samples import rows_like, stand_in_values
+from kgrad._analysis.probes import attempt, dry_run
+from kgrad._analysis.samples import stand_in_values
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import outside_any_trace
+from kgrad._backend.keras_internals import Scope
 from kgrad._core.linearization import Linearization
-from kgrad._core.state import isolated, on_the_side
-from kgrad._core.structures import (
-    floats_of,
-    is_list_of_numbers,
-    layout_of,
-    replace_leaves,
-    to_tensors,
-)
+from kgrad._core.structures import floats_of, is_list_of_numbers, replace_leaves
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
+from kgrad._data.arrays import cast_inputs
 from kgrad._structure.inputs import declarations, float_dtype, input_names
 
 
@@ -52,24 +45,10 @@ def data_dtypes(model: keras.Layer, x: Structure) -> list[str | None]:
             dtypes.append(floatx if is_float(leaf) or mixed else None)
             undecided += [position] * (leaf.dtype.kind in "iu")
     if undecided:
-        tensors = to_tensors(tree.pack_sequence_as(x, cast_leaves(leaves, dtypes)))
         call = functools.partial(model, training=False)
-        for position in _used_as_numbers(call, tensors, undecided, floatx):
+        for position in _used_as_numbers(call, cast_inputs(x, dtypes), undecided, floatx):
             dtypes[position] = floatx
     return dtypes
-
-
-def cast_leaves(leaves: Sequence[np.ndarray | None], dtypes: Sequence[str | None]) -> list[Tensor]:
-    cast = []
-    for leaf, dtype in zip(leaves, dtypes):
-        try:
-            cast.append(leaf if leaf is None or dtype is None else leaf.astype(dtype, copy=False))
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"`x` must hold numbers, to be read as {dtype}; encode text and fill in missing "
-                f"values first. Received an array of {getattr(leaf, 'dtype', None)}: {error}"
-            ) from None
-    return cast
 
 
 def as_tensors(
@@ -110,32 +89,23 @@ def as_tested_tensors(
     positions = _integer_positions(unchanged)
     numbers = positions and _used_as_numbers(call, unchanged, positions, float_dtype(model))
     if floats_of(unchanged):
-        _warn_left_out("`check_gradients`", [names(unchanged)[at] for at in numbers])
+        warn_left_out("`check_gradients`", [names(unchanged)[at] for at in numbers])
         return unchanged
     return as_tensors(model, x) if numbers else unchanged
 
 
-def warn_of_integers_left_out(model: keras.Layer, x: Structure, owner: str) -> None:
-    """For the tensors `x`, where only the floats are differentiated. It warns once for a model."""
-    specs = declarations(model, x)
+def integers_used_as_numbers(model: keras.Layer, x: Structure) -> list[str]:
+    """The names of the undeclared integer inputs among the arrays `x` that could be floats."""
+    specs, names = declarations(model, x), input_names(model, x)
     positions = [at for at in _integer_positions(x) if specs[at] is None]
-    if not positions or not floats_of(x) or not all(len(leaf.shape) for leaf in floats_of(x)):
-        return
-
-    def attempt() -> list[int]:
-        with isolated(stand_in_values(model)):
-            call = functools.partial(model, training=False)
-            sample, dtype = to_tensors(rows_like(x)), float_dtype(model)
-            return on_the_side(model, lambda: _used_as_numbers(call, sample, positions, dtype))
-
-    def examine() -> None:
-        names = input_names(model, x)
-        _warn_left_out(owner, [names[at] for at in outside_any_trace(attempt)])
-
-    once_per_structure(model, ("integers", owner, layout_of(x)), examine)
+    if not positions or not floats_of(x):
+        return []
+    with Scope(stand_in_values(model.variables)):
+        call = functools.partial(model, training=False)
+        return [names[at] for at in _used_as_numbers(call, x, positions, float_dtype(model))]
 
 
-def _warn_left_out(owner: str, names: list[str]) -> None:
+def warn_left_out(owner: str, names: list[str]) -> None:
     if names:
         warnings.warn(
             f"{owner} leaves out the integer input(s) {names}, though they are used as numbers. "
@@ -166,9 +136,8 @@ def _with_paths(call: TensorFunction, x: Structure, positions: list[int], dtype:
         linearized.pull([ops.ones_like(output) for output in linearized.outputs])
         found.extend(itertools.compress(positions, linearized.connected))
 
-    # Each framework has its own way to refuse floats as indices.
-    with contextlib.suppress(Exception), isolated():
-        native.dry_run(examine, x)
+    # Each framework has its own way to refuse floats as indices. The integers then stay.
+    attempt(lambda: dry_run(examine, x))
     return found
 
 

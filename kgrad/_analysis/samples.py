@@ -1,107 +1,175 @@
-"""A few distinct rows on which to try a model."""
+"""The weights and rows on which the user's own code is probed.
 
-import itertools
+They are random, so that neither a gate that starts at zero nor a saturated row can hide anything.
+"""
+
 import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.verdicts import Until
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import stored_value
-from kgrad._core.tensors import dtype_of, is_float
+from kgrad._core.structures import map_present
+from kgrad._core.tensors import dtype_of, is_float, kind_of
 from kgrad._core.types import Structure
+from kgrad._data.rows import count_rows
 
 PROBE_ROWS = 4
-_SEARCHED_ROWS, _SEARCHED_NUMBERS = 256, 2**20
+_SEARCHED_ROWS = 16
 _UNKNOWN_SIZE = 8
+# A larger weight repeats its random numbers. The period is a prime, so that its rows still differ.
+_PERIOD = 65_537
+Values: TypeAlias = list[tuple[keras.Variable, Tensor]]
 
 
-def finite_rows(x: Structure, count: int) -> Structure:
-    """`count` rows of the arrays `x`, repeated if need be, without NaN or infinity."""
-    searched = max(
-        count, min(rows_to_look_at(leaf) for leaf in tree.flatten(x) if leaf is not None)
-    )
-    first = tree.map_structure(lambda leaf: leaf if leaf is None else leaf[:searched], x)
-    leaves = [leaf for leaf in tree.flatten(first) if leaf is not None]
-    order = list(
-        itertools.islice(
-            (
-                row
-                for row in range(len(leaves[0]))
-                if all(np.isfinite(leaf[row]).all() for leaf in leaves if is_float(leaf))
-            ),
-            count,
+class Draw(NamedTuple):
+    """The weights and rows of one experiment."""
+
+    weights: Values
+    x: Structure
+    #: The same batch, with other values in all the rows that are not `watched`.
+    changed: Structure
+    watched: np.ndarray
+    #: Whether it is needed only if the draws before it showed nothing.
+    is_fallback: bool
+    until: Until
+
+
+def draws(
+    variables: Sequence[keras.Variable], x: Structure, *, keep_frozen: bool = False
+) -> Iterator[Draw]:
+    """Experiments around the arrays `x`. Each later one suits code that an earlier one may not."""
+    styles: list[Any] = [_far_apart, _zeros_and_ones, _near_the_data, _large, _the_data]
+    for number, style in enumerate(styles):
+        random = np.random.default_rng([number, keep_frozen])
+        watched, is_last = _watched(count_rows(x), number), style is _the_data
+        pairs = [
+            (leaf, leaf) if leaf is None else _pair(style, leaf, watched, random)
+            for leaf in tree.flatten(x)
+        ]
+        drawn = [
+            variable
+            for variable in variables
+            if not _has_value(variable)
+            or (is_float(variable) and not is_last and (variable.trainable or not keep_frozen))
+        ]
+        yield Draw(
+            [(variable, _random_value(variable, number, random)) for variable in drawn],
+            tree.pack_sequence_as(x, [first for first, _ in pairs]),
+            tree.pack_sequence_as(x, [second for _, second in pairs]),
+            watched,
+            is_fallback=number > 2,
+            until=Until.NEXT_CALL if is_last else Until.CHANGED,
         )
-    )
-    rows = np.resize(order or [0], count)
-
-    def take(leaf: np.ndarray | None) -> np.ndarray | None:
-        if leaf is None:
-            return None
-        return np.nan_to_num(leaf[rows], posinf=0, neginf=0) if is_float(leaf) else leaf[rows]
-
-    return tree.map_structure(take, first)
 
 
-def rows_to_look_at(array: np.ndarray) -> int:
-    """Enough to get an idea of the data, and few enough to be made dense."""
-    return max(2, min(_SEARCHED_ROWS, _SEARCHED_NUMBERS // max(1, math.prod(array.shape[1:]))))
+def sample_rows(x: Structure, count: int, unknown: int = _UNKNOWN_SIZE) -> Structure:
+    """Finite rows from all over `x`, as arrays. For a traced tensor they are invented."""
 
+    def candidates(leaf: Tensor) -> list[np.ndarray]:
+        array = native.values_of(leaf) if ops.is_tensor(leaf) else leaf
+        if array is None or isinstance(array, keras.KerasTensor) or not len(array):
+            return list(rows_like(leaf, count, unknown))
+        # The rows are taken one by one, since sparse data is made dense only a slice at a time.
+        chosen = np.linspace(0, len(array) - 1, count * _SEARCHED_ROWS).round().astype(int)
+        found = []
+        for group in chosen.reshape(count, -1):
+            rows = (array[row : row + 1][0] for row in group)
+            finite = (row for row in rows if not is_float(row) or np.isfinite(row).all())
+            found.append(next(finite, np.zeros(array.shape[1:], array.dtype)))
+        return found
 
-def varied(x: Structure) -> Structure:
-    """`x` with every row moved, so that none is special; toward zero, so ids stay valid."""
-    random = np.random.default_rng(0)
-
-    def vary(leaf: np.ndarray | None) -> np.ndarray | None:
-        if leaf is None or not (is_float(leaf) or leaf.dtype.kind in "iu"):
-            return leaf
-        shrunk = leaf * random.uniform(0.4, 1, leaf.shape)
-        if is_float(leaf):
-            return np.where(leaf == 0, random.uniform(0, 0.5, leaf.shape), shrunk).astype(
-                leaf.dtype
-            )
-        return np.ceil(shrunk).astype(leaf.dtype)
-
-    return tree.map_structure(vary, x)
+    return map_present(lambda leaf: np.stack(candidates(leaf)), x)
 
 
 def rows_like(x: Structure, rows: int = PROBE_ROWS, unknown: int = _UNKNOWN_SIZE) -> Structure:
-    """Arrays with the dtypes and row shapes of the tensors `x`, whose values cannot be read."""
+    """Invented arrays with the dtypes and row shapes of `x`. `unknown` fills its open sizes."""
     random = np.random.default_rng(0)
 
-    def invent(leaf: Tensor) -> np.ndarray | None:
-        if leaf is None:
-            return None
+    def invent(leaf: Tensor) -> np.ndarray:
         shape = (rows, *(size if isinstance(size, int) else unknown for size in leaf.shape[1:]))
         if is_float(leaf):
-            return random.uniform(0.05, 0.95, shape).astype(
-                "float64" if dtype_of(leaf) == "float64" else "float32"
-            )
+            dtype = "float64" if dtype_of(leaf) == "float64" else "float32"
+            return random.uniform(0.05, 0.95, shape).astype(dtype)
         if dtype_of(leaf) == "string":
             return np.full(shape, "a", object)
         return (random.random(shape) < 0.7).astype(dtype_of(leaf))
 
-    return tree.map_structure(invent, x)
+    return map_present(invent, x)
 
 
-def stand_in_values(model: keras.Layer) -> list[tuple[keras.Variable, Tensor]]:
+def stand_in_values(variables: Sequence[keras.Variable]) -> Values:
     """Values for the variables that have none at hand, as while JAX's `fit` holds them."""
     random = np.random.default_rng(0)
-
-    def invent(variable: keras.Variable) -> Tensor:
-        low, high = (-0.5, 0.5) if variable.trainable else (0.5, 1)
-        return ops.convert_to_tensor(random.uniform(low, high, variable.shape), variable.dtype)
-
-    return [(v, invent(v)) for v in model.variables if stored_value(v) is None or native.is_lent(v)]
+    return [(each, _random_value(each, 0, random)) for each in variables if not _has_value(each)]
 
 
-def moved_weights(model: keras.Layer, seed: int) -> list[tuple[keras.Variable, Tensor]]:
-    """Other values for the float weights, of the same signs."""
-    random = np.random.default_rng(seed)
+def _has_value(variable: keras.Variable) -> bool:
+    return stored_value(variable) is not None and not native.is_lent(variable)
 
-    def move(weight: keras.Variable) -> Tensor:
-        value, shares = native.to_numpy(weight.value), random.uniform(0.5, 1.5, weight.shape)
-        return ops.convert_to_tensor(np.where(value == 0, shares / 4, value * shares), weight.dtype)
 
-    return [(weight, move(weight)) for weight in model.weights if is_float(weight)]
+def _random_value(variable: keras.Variable, number: int, random: np.random.Generator) -> Tensor:
+    """Values that keep a signal's size from layer to layer, and are never near zero.
+
+    Gates, scales and variances are positive, except for trainable ones in the second draw. In the
+    third draw kernels are positive too, as a logarithm may need.
+    """
+    shape = tuple(variable.shape)
+    values = random.uniform(0.5, 1, min(math.prod(shape), _PERIOD)).astype("float32")
+    is_depthwise = len(shape) > 2 and shape[-1] <= 2
+    fan_in = max(1, math.prod(shape[: -2 if is_depthwise else -1]))
+    if (fan_in > 1 and number != 2) or (number == 1 and variable.trainable):
+        values *= random.choice([-1, 1], len(values)) * (1.8 / fan_in**0.5 if fan_in > 1 else 1)
+    else:
+        values /= fan_in
+    return ops.convert_to_tensor(np.resize(values, shape), variable.dtype)
+
+
+def _watched(rows: int, number: int) -> np.ndarray:
+    """Flags for the rows whose results are compared. They have other rows before and after."""
+    if rows > PROBE_ROWS:
+        return np.random.default_rng(number).permutation(rows) < rows // 2
+    return np.isin(np.arange(rows), [1, 2] if rows == PROBE_ROWS else (number + 1) % rows)
+
+
+def _pair(
+    style: Callable[..., Any], leaf: np.ndarray, watched: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """One input's arrays for `Draw.x` and `Draw.changed`."""
+    column = (-1, *[1] * (leaf.ndim - 1))
+    is_odd, noise = (np.arange(len(leaf)) % 2 == 1).reshape(column), random.random(leaf.shape)
+    style = style if kind_of(leaf.dtype) in ("float", "int", "bool") else _the_data
+    first, second = style(leaf, 0.05 + 0.9 * noise, is_odd)
+    second = np.where(watched.reshape(column), first, second)
+    return first.astype(leaf.dtype), second.astype(leaf.dtype)
+
+
+def _far_apart(leaf: np.ndarray, unit: np.ndarray, is_odd: np.ndarray) -> tuple[Any, Any]:
+    """Rows of data and invented ones, whose neighbours then become the smallest and largest."""
+    if not is_float(leaf):  # Ids only shrink, so that they stay valid.
+        return np.where(is_odd, np.ceil(leaf * unit), leaf), unit < 0.7
+    return np.where(is_odd, unit, leaf), np.where(is_odd, 3, -3) * (np.abs(leaf) + unit)
+
+
+def _zeros_and_ones(leaf: np.ndarray, unit: np.ndarray, is_odd: np.ndarray) -> tuple[Any, Any]:
+    """Values that are valid as labels and ids, whatever their dtype."""
+    flags = (unit < 0.5) | is_odd
+    return np.where(is_odd & is_float(leaf), unit, flags), ~flags
+
+
+def _near_the_data(leaf: np.ndarray, unit: np.ndarray, _: np.ndarray) -> tuple[Any, Any]:
+    others = np.roll(leaf, 1, axis=0)
+    return leaf, others + unit / 2 if is_float(leaf) else others
+
+
+def _large(leaf: np.ndarray, unit: np.ndarray, _: np.ndarray) -> tuple[Any, Any]:
+    return (100 + 100 * unit, 200 - 100 * unit) if is_float(leaf) else _the_data(leaf)
+
+
+def _the_data(leaf: np.ndarray, *_: np.ndarray) -> tuple[Any, Any]:
+    return leaf, np.roll(leaf, 1, axis=0)

@@ -13,17 +13,21 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops
 
+from kgrad._backend import native
 from kgrad._backend.keras_internals import BOOKKEEPING, REMAT_MODE, UNFUSED
 from kgrad._core.taps import untapped
+from kgrad._data.preprocessing import PREPROCESSED_ATTRIBUTE
 
-CACHE_ATTRIBUTE, TRIALS_ATTRIBUTE = "_kgrad_cache", "_kgrad_trials"
-_IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, CACHE_ATTRIBUTE, TRIALS_ATTRIBUTE, "_modules"}
+#: The positions that lead to a part of a snapshot's nested token.
+Path: TypeAlias = tuple[int, ...]
+CACHE_ATTRIBUTE = "_kgrad_cache"
+_IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, CACHE_ATTRIBUTE, PREPROCESSED_ATTRIBUTE, "_modules"}
 _LIBRARIES = {
     *("keras", "keras_hub", "kgrad", "tensorflow", "jax", "jaxlib", "torch", "ml_dtypes"),
     *("numpy", "scipy", "pandas", "matplotlib", "google", "tokenizers", *sys.stdlib_module_names),
@@ -66,13 +70,18 @@ class Snapshot:
             and not self.opaque
         )
 
+    def changes_since(self, earlier: "Snapshot") -> set[Path]:
+        """The innermost parts in which the two tokens differ."""
+        return set(_differences(earlier.token, self.token, ()))
+
     def _walk(self, value: Any) -> Hashable:
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, _BY_REPR):
             return repr(value), None
         if id(value) in self._seen:
-            return "again", self._seen[id(value)][0]
+            # In a model, the id keeps a log that grows from renumbering everything after it.
+            return "again", id(value) if self._owned is None else self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, keras.Layer):
             return self._layer(value)
@@ -175,9 +184,9 @@ class Snapshot:
         if kind.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             self._views.append(_Live(lambda: [object()]))  # It hides its changes, so always look.
             return self._walk(value.to_numpy())
-        if self._owned is not None and ops.is_tensor(value):
-            with contextlib.suppress(Exception):  # A traced tensor has no value.
-                return self._walk(ops.convert_to_numpy(value))
+        is_tensor = self._owned is not None and ops.is_tensor(value)
+        if is_tensor and (array := native.values_of(value)) is not None:
+            return self._walk(array)
         return self._identity(value)
 
     def _identity(self, value: object) -> Hashable:
@@ -195,12 +204,14 @@ class _Live:
         return iter(self._read())
 
 
-def settings_of(layer: keras.Layer, kinds: tuple[type, ...]) -> list[tuple[str, Any]]:
-    """The layer's attributes of these exact types."""
-    pairs = [
-        (name, untapped(value)) for name, value in list(vars(layer).items()) if type(value) in kinds
-    ]
-    return [(name, value) for name, value in pairs if name not in _IGNORED and type(value) in kinds]
+def _differences(old: Hashable, new: Hashable, path: Path) -> Iterator[Path]:
+    if old == new:
+        return
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        for position, pair in enumerate(zip(old, new)):
+            yield from _differences(*pair, (*path, position))
+    else:
+        yield path
 
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from keras import layers, tree
 
-from kgrad._attributions.explaining import Explanation
-from kgrad._core.structures import describe, leaf_names
+from kgrad._analysis.cache import remembered
+from kgrad._attributions.text import TokenLog
+from kgrad._core.structures import describe, leaf_names, present_leaves
 from kgrad._core.types import Structure
 from kgrad._display import pictures, plots
 from kgrad._display.coloured_text import coloured_text
 from kgrad._display.plots import Axes
 from kgrad._display.tables import printable
+from kgrad._engine.query import Query
 from kgrad._structure.layer_tree import all_layers
 
 _SHOWN_PICTURES, _SHOWN_TEXTS = 4, 20
@@ -37,24 +39,21 @@ class Attribution:
     def __init__(
         self,
         values: Structure,
-        query: Explanation,
+        query: Query,
         method: str,
         *,
         delta: np.ndarray | None = None,
         is_map: bool = False,
         classes: np.ndarray | None = None,
         source: int | None = None,
+        log: TokenLog | None = None,
     ) -> None:
         self.values, self.delta = values, delta
         self._method, self._is_map, self._classes = method, is_map, classes
-        self._texts, self._read_tokens = query.texts, query.read_tokens
-        self._leaves = (
-            []
-            if is_map
-            else query.remember(("leaves", query.function.wrt), lambda: _leaves_of(query))
-        )
+        self._log = log
+        self._leaves = [] if is_map else _leaves_of(query)
         self._channel_axis = max(
-            query.survey.point_specs, key=lambda spec: len(spec.shape)
+            query.shapes.point_specs, key=lambda spec: len(spec.shape)
         ).channel_axis
         # A stream is not kept, so its pictures have no image beside them.
         inputs = [] if query.source.is_stream else tree.flatten(query.source.first)
@@ -79,8 +78,7 @@ class Attribution:
     @functools.cached_property
     def tokens(self) -> list[list[str]] | None:
         """For each row, the tokens that `scores` belongs to; `None` if there is no tokenizer."""
-        read = self._read_tokens
-        return None if read is None else [row for batch in self._texts for row in read(batch)]
+        return None if self._log is None else self._log.tokens()
 
     def plot(
         self,
@@ -103,7 +101,7 @@ class Attribution:
             labels: A name for each feature or token of the row.
             class_names: For the title, which names the class that is explained.
         """
-        present = [leaf for leaf in tree.flatten(self.values) if leaf is not None]
+        present = present_leaves(self.values)
         if not -len(present[0]) <= row < len(present[0]):
             raise ValueError(f"`row` must be 0 to {len(present[0]) - 1}. Received: row={row}")
         if self._is_picture() and labels is None:
@@ -237,8 +235,9 @@ class _Leaf(NamedTuple):
         return [self.name] if count == 1 else [f"{self.name}[{at}]" for at in range(count)]
 
 
-def _leaves_of(query: Explanation) -> list[_Leaf]:
-    point, function, first = query.survey.point, query.function, query.source.first
+@remembered
+def _leaves_of(query: Query) -> list[_Leaf]:
+    point, function, first = query.shapes.point, query.function, query.source.first
     sites = function.sites(first)
     if not sites:
         is_grey = not tree.is_nested(point) and any(
@@ -248,13 +247,13 @@ def _leaves_of(query: Explanation) -> list[_Leaf]:
             _Leaf(name, is_grey=is_grey)
             for name in (function.point_names(first) if tree.is_nested(point) else ["x"])
         ]
-    parts = [point] if isinstance(function.wrt, str) else [point[site.name] for site in sites]
+    parts = [point] if isinstance(function.wrt, str) else [point[site.path] for site in sites]
     return [
         _Leaf(
             name,
-            site.place is not None,
-            site.place is not None and isinstance(site.place.layer, layers.Embedding),
+            site.layer is not None,
+            site.layer is not None and isinstance(site.layer, layers.Embedding),
         )
         for site, part in zip(sites, parts)
-        for name in leaf_names(part, site.name)
+        for name in leaf_names(part, site.path)
     ]

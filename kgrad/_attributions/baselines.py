@@ -10,10 +10,12 @@ from keras import layers, tree
 from kgrad._attributions.text import blanked
 from kgrad._core.structures import describe, is_list_of_numbers, keys_in_order
 from kgrad._core.types import Data, Structure
-from kgrad._data.preprocessing import is_text, tokenized, tokenizer_of
+from kgrad._data.reading import is_text, read_batch
 from kgrad._engine.arguments import PerRow
-from kgrad._engine.query import Argument, Query
+from kgrad._engine.loop import Argument
+from kgrad._engine.query import Query
 from kgrad._engine.shapes import RowSpec
+from kgrad._structure.tasks import tokenizer_of
 
 
 class _Unset(float):
@@ -35,7 +37,7 @@ def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tupl
     if baseline is NO_BASELINE and query.source.is_text:
         return lambda x, _: blanked(query.model, x), True
     if any(map(_is_token, tree.flatten(baseline))) and any(
-        site.place and isinstance(site.place.layer, layers.Embedding)
+        site.layer and isinstance(site.layer, layers.Embedding)
         for site in query.function.sites(query.source.first)
     ):
         warnings.warn(
@@ -54,7 +56,7 @@ def _is_token(value: Structure) -> bool:
 def _from_data(query: Query, data: Data) -> Argument:
     first, rows, name = query.source.first, query.source.rows, "baseline_input"
     if tokenizer_of(query.model) is not None and is_text(data):
-        data = tokenized(query.model, [data] if isinstance(data, str) else data)[0]
+        data = read_batch(query.model, [data] if isinstance(data, str) else data)[0]
     data = query.source.labels.align(name, data, first)
     if (leaves := _leaves_like(first, data)) is None:
         raise ValueError(

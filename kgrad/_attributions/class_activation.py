@@ -2,25 +2,29 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
+from kgrad._attributions.alignment import FeatureMap
 from kgrad._attributions.attribution import Attribution
-from kgrad._attributions.explaining import Explanation
+from kgrad._attributions.explaining import explanation_at
 from kgrad._attributions.feature_maps import find_feature_map
+from kgrad._attributions.text import TokenLog
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._data.preprocessing import view_of
-from kgrad._engine.batching import Batching
-from kgrad._engine.loop import Batch, Step
-from kgrad._engine.query import Query
-from kgrad._function.model_function import ForwardPass
+from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.preparing import read_data
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
+from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._function.selection import Selection
-from kgrad._function.targets import class_of
+from kgrad._function.targets import Target, class_of
 from kgrad._structure.layer_tree import uses_dtype
 
 
@@ -65,68 +69,64 @@ def grad_cam(
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    query = ClassActivation(model, x, selection, batching)
-
-    def kernel(batch: Batch) -> Structure:
-        return query.coarse_maps(*query.open(batch.x), batch.indices)
+    query, features = prepare_grad_cam(Question(model, selection, batching), x)
+    kernel, log = Kernel(_coarse_maps, (features,)), TokenLog(query)
 
     def over_input(step: Step) -> Structure:
-        maps, classes = step.run()
-        for axis, matrix in enumerate(query.resizers(maps, step.batch.x), 1):
+        maps, classes = step.run(kernel)
+        for axis, matrix in enumerate(
+            resizers(query.model, maps, features.size_in(step.batch.x)), 1
+        ):
             maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ matrix.astype(maps.dtype), -1, axis)
         return maps, classes
 
-    maps = map(over_input, query.steps("grad_cam", kernel, query.capacity(), edit=query.noting))
-    size = math.prod(query.size_of(query.source.first))
-    values, classes = query.collect("Grad-CAM map", maps, size)
+    maps = map(over_input, steps_of(query, kernel, query.capacity(), edit=log.note))
+    size = math.prod(features.size_in(query.source.first))
+    values, classes = collect(query, "Grad-CAM map", maps, size)
     return Attribution(
-        values, query, "Grad-CAM", is_map=True, classes=classes, source=query.features.source
+        values, query, "Grad-CAM", is_map=True, classes=classes, source=features.source, log=log
     )
 
 
-class ClassActivation(Explanation):
-    """Its `wrt` is a feature map."""
+def prepare_grad_cam(question: Question, x: Data) -> tuple[Query, FeatureMap]:
+    """The query whose `wrt` is a feature map, and how that map lies over the input."""
+    source, analysis = read_data(question, x)
+    selection = dataclasses.replace(question.selection, target=Target())
+    features = find_feature_map(ModelFunction.of(question.model, analysis, selection)).value
+    return explanation_at(question, source, analysis, features.wrt), features
 
-    def __init__(
-        self, model: keras.Layer, x: Data, selection: Selection, batching: Batching
-    ) -> None:
-        def with_layer(query: Query, selection: Selection) -> Selection:
-            self.features = found = find_feature_map(query, selection)
-            wrt = found.names if found.by_frame else found.names[0]
-            return dataclasses.replace(selection, wrt=wrt)
 
-        super().__init__(model, x, selection, batching, complete=with_layer)
+def coarse_maps(
+    function: ModelFunction,
+    features: FeatureMap,
+    opened: tuple[Structure, Callable[[Structure], ForwardPass]],
+    indices: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The maps at the size of the feature map, and the class that each explains."""
+    point, run = opened
 
-    def coarse_maps(
-        self, point: Structure, run: Callable[[Structure], ForwardPass], indices: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """At the size of the feature map, and the class of each. The arguments are `open`'s."""
-        function, features = self.function, self.features
+    def score(value: Structure) -> tuple[Tensor, Structure]:
+        forward = run(value)
+        y, head = function.pick(forward)
+        chosen = function.target.choose(y, head, indices)
+        maps = features.arrange(point if forward.point is None else forward.point)
+        return function.target.scalar(y, chosen), (maps, class_of(y, head, chosen))
 
-        def arranged(value: Structure) -> Tensor:
-            return features.arrange(value if features.by_frame else {features.names[0]: value})
+    linearized = Linearization(score, point, half=uses_dtype(function.model, "float16"))
+    gradient = features.arrange(linearized.like_x(linearized.pull([ops.ones_like(linearized.y)])))
+    weights = ops.mean(gradient, tuple(range(1, len(gradient.shape) - 1)), keepdims=True)
+    maps, classes = linearized.aux
+    return ops.relu(ops.sum(weights * maps, -1)), classes
 
-        def score(value: Structure) -> tuple[Tensor, Structure]:
-            forward = run(value)
-            y, head = function.pick(forward)
-            chosen = function.target.choose(y, head, indices)
-            maps = arranged(point if forward.point is None else forward.point)
-            return function.target.scalar(y, chosen), (maps, class_of(y, head, chosen))
 
-        linearized = Linearization(score, point, half=uses_dtype(self.model, "float16"))
-        gradient = arranged(linearized.like_x(linearized.pull([ops.ones_like(linearized.y)])))
-        weights = ops.mean(gradient, tuple(range(1, len(gradient.shape) - 1)), keepdims=True)
-        maps, classes = linearized.aux
-        return ops.relu(ops.sum(weights * maps, -1)), classes
+def resizers(model: keras.Layer, maps: Tensor, size: Sequence[int]) -> Iterator[np.ndarray]:
+    """For each axis, the matrix that interpolates between cell centres, and is zero out of view."""
+    for old, new, (start, extent) in zip(maps.shape[1:], size, view_of(model, size)):
+        centres = (np.arange(new) + 0.5 - start) / extent
+        at = np.clip(centres * old - 0.5, 0, old - 1)
+        shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0)
+        yield shares * (np.abs(centres - 0.5) < 0.5)
 
-    def size_of(self, x: Structure) -> list[int]:
-        return [tree.flatten(x)[self.features.source].shape[axis] for axis in self.features.axes]
 
-    def resizers(self, maps: Tensor, x: Structure) -> Iterator[np.ndarray]:
-        """For each axis, the matrix that interpolates between cell centres; zero out of view."""
-        size = self.size_of(x)
-        for old, new, (start, extent) in zip(maps.shape[1:], size, view_of(self.model, size)):
-            centres = (np.arange(new) + 0.5 - start) / extent
-            at = np.clip(centres * old - 0.5, 0, old - 1)
-            shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0)
-            yield shares * (np.abs(centres - 0.5) < 0.5)
+def _coarse_maps(query: Query, batch: Batch, features: FeatureMap) -> Structure:
+    return coarse_maps(query.function, features, query.open(batch.x), batch.indices)

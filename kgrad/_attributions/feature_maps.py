@@ -1,7 +1,6 @@
 """Which layer Grad-CAM looks at, and how its output lies over the input."""
 
 import dataclasses
-import functools
 import itertools
 import math
 
@@ -9,18 +8,20 @@ import keras
 import numpy as np
 from keras import layers, ops, tree
 
-from kgrad._attributions.layer_calls import LayerCall, layer_calls, on_sample
+from kgrad._analysis.cache import Cache, remembered
+from kgrad._analysis.verdicts import Until, Verdict
+from kgrad._attributions.alignment import FeatureMap, aligned
+from kgrad._attributions.layer_calls import LayerCall, layer_calls
 from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import direct_sublayers
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import describe, replace_leaves
-from kgrad._core.tensors import at_least_float32, ramp
+from kgrad._core.tensors import ramp
 from kgrad._core.types import Structure
-from kgrad._engine.query import Query
-from kgrad._function.selection import Selection
-from kgrad._function.targets import Target
+from kgrad._function.interception import require_call
+from kgrad._function.model_function import ModelFunction
 from kgrad._structure.layer_tree import channel_axis, uses_dtype
-from kgrad._structure.sites import matching_places, require_call
+from kgrad._structure.sites import matching_sites
 
 _PASSIVE = (
     *(layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D, layers.Dropout),
@@ -31,83 +32,60 @@ _MAX_EXTRA_TOKENS = 16
 _TRIED_AT_ONCE = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class FeatureMap:
-    #: One call of a layer, or one for each frame of a video.
-    names: tuple[str, ...]
-    channels_first: bool
-    #: The position in `x` of the input that feeds it, and the axes of that which it covers.
-    source: int
-    axes: tuple[int, ...]
-    by_frame: bool = False
-    #: For a transformer: the positions of the patches among its tokens, laid out as their grid.
-    grid: np.ndarray | None = None
-    #: Whether the target was seen to depend on it.
-    seen: bool = True
-
-    def arrange(self, parts: dict[str, Tensor]) -> Tensor:
-        """The layer's output, or its gradient, as `(rows, *spatial, channels)`."""
-        maps = [at_least_float32(parts[name]) for name in self.names]
-        maps = [ops.moveaxis(each, 1, -1) if self.channels_first else each for each in maps]
-        if self.grid is not None:
-            maps = [
-                ops.take(each, ops.convert_to_tensor(self.grid, "int32"), axis=1) for each in maps
-            ]
-        return ops.stack(maps, axis=1) if self.by_frame else maps[0]
-
-
-def find_feature_map(query: Query, selection: Selection) -> FeatureMap:
-    key = "feature map", selection.wrt, selection.output, selection.logits
-    return query.remember(key, lambda: _Search(query, selection).result(), lambda found: found.seen)
+@remembered
+def find_feature_map(function: ModelFunction) -> Verdict[FeatureMap]:
+    """The layer that `wrt` names, or else the last feature map that the output depends on."""
+    return _Search(function).result()
 
 
 class _Search:
-    def __init__(self, query: Query, selection: Selection) -> None:
-        self._query, self._selection = query, dataclasses.replace(selection, target=Target())
-        self._calls = layer_calls(query)
-        self._inputs = [
-            () if leaf is None else leaf.shape[1:] for leaf in tree.flatten(query.source.first)
-        ]
+    def __init__(self, function: ModelFunction) -> None:
+        self._function, self._analysis, self._model = function, function.analysis, function.model
+        self._calls = layer_calls(self._analysis)
+        leaves = tree.flatten(self._analysis.x)
+        self._inputs = [() if leaf is None else leaf.shape[1:] for leaf in leaves]
         self._has_images = any(len(shape) > 2 for shape in self._inputs)
+        # The first call that gives each number of tokens. Attention has not yet mixed those.
+        self._first_tokens = {e.shape[0]: e for e in reversed(self._calls) if self._is_tokens(e)}
+        self._varying_tokens: dict[int, np.ndarray] = {}
 
-    def result(self) -> FeatureMap:
-        if self._selection.wrt is not None:
-            return self._describe(self._named())
+    def result(self) -> Verdict[FeatureMap]:
+        if self._function.wrt is not None:
+            return Verdict(self._describe(self._named()), "`wrt` names it")
         candidates = self._candidates()
         if not candidates:
             raise ValueError(
                 "Grad-CAM needs a convolution or a grid of patches, and model "
-                f"'{self._query.model.name}' has none. Name a layer that gives a feature map with "
+                f"'{self._model.name}' has none. Name a layer that gives a feature map with "
                 "`wrt`, or use `integrated_gradients`."
             )
         influence: dict[str, np.ndarray | None] = {}
         for end, call in reversed(list(enumerate(candidates, 1))):
-            if call.name not in influence:
+            if call.site.path not in influence:
                 influence |= self._influence(candidates[max(0, end - _TRIED_AT_ONCE) : end])
-            if (moved := influence[call.name]) is None:
+            if (moved := influence[call.site.path]) is None:
                 continue
             if self._is_tokens(call):
                 grid = self._grid(call)
                 moved = np.zeros(0) if grid is None else moved[grid]
             # Of a last block that only hands on its class token, nothing or one place is read.
             if np.count_nonzero(moved) > self._is_tokens(call):
-                return self._describe(call)
-        connected = [call for call in candidates if influence[call.name] is not None]
-        return dataclasses.replace(self._describe((connected or candidates)[-1]), seen=False)
+                return Verdict(self._describe(call), "the output depended on it in a probe")
+        connected = [call for call in candidates if influence[call.site.path] is not None]
+        last = self._describe((connected or candidates)[-1])
+        return Verdict(last, "no probe moved the output", Until.NEXT_CALL)
 
     def _named(self) -> LayerCall:
-        model, wrt = self._query.model, self._selection.wrt
-        places = matching_places(model, wrt) if isinstance(wrt, str) else []
+        model, wrt = self._model, self._function.wrt
+        places = matching_sites(model, wrt) if isinstance(wrt, str) else []
         if len(places) == 1 and isinstance(places[0].repeated_by, layers.TimeDistributed):
             wrt = f"{wrt}:0"
-        function = self._query.function_for(dataclasses.replace(self._selection, wrt=wrt))
-        site, *others = function.sites(self._query.source.first)
-        calls = [
-            call for call in self._calls if site.place and call.place.layer is site.place.layer
-        ]
-        if site.place:
+        function = self._at(wrt or ())
+        site, *others = function.sites(self._analysis.x)
+        calls = [call for call in self._calls if site.layer and call.site.layer is site.layer]
+        if site.layer:
             require_call(site, len(calls))
-        if others or not calls or not 2 <= len(calls[site.call or 0].shape or ()) <= 4:
+        if others or not calls or not 2 <= len(calls[site.call or 0].shape) <= 4:
             raise ValueError(
                 "`wrt` must name a layer whose output is one feature map, with channels and one to "
                 f"three spatial axes. Received: wrt={wrt!r}"
@@ -119,22 +97,20 @@ class _Search:
         weighted = [
             at
             for at, call in enumerate(calls)
-            if call.place.layer.weights and not direct_sublayers(call.place.layer)
+            if call.site.layer.weights and not direct_sublayers(call.site.layer)
         ]
         if not weighted:
             return []
-        first, last = (calls[at].place.layer for at in (weighted[0], weighted[-1]))
+        first, last = (calls[at].site.layer for at in (weighted[0], weighted[-1]))
         # If the output is itself a map, its last weights make the classes, and are no features.
         is_dense = (
-            first is not last
-            and len(calls[weighted[-1]].shape or ()) > 1
-            and len(calls[-1].shape or ()) > 1
+            first is not last and len(calls[weighted[-1]].shape) > 1 and len(calls[-1].shape) > 1
         )
         calls = calls[weighted[0] : weighted[-1] if is_dense else None]
-        counts = {call.shape[0] for call in calls if call.shape and self._is_tokens(call)}
+        counts = {call.shape[0] for call in calls if self._is_tokens(call)}
 
         def is_map(call: LayerCall) -> bool:
-            shape, layer = call.shape or (), call.place.layer
+            shape, layer = call.shape, call.site.layer
             layer = layer.layer if isinstance(layer, layers.TimeDistributed) else layer
             spatial = shape[1:] if self._channels_first(call) else shape[:-1]
             if (
@@ -152,24 +128,21 @@ class _Search:
 
     def _follows_tokens(self, call: LayerCall) -> bool:
         earlier = self._calls[: self._calls.index(call)]
-        return any(
-            self._is_tokens(each) and each.shape and each.shape[0] in (call.shape or ())[:-1]
-            for each in earlier
-        )
+        return any(self._is_tokens(each) and each.shape[0] in call.shape[:-1] for each in earlier)
 
     def _is_tokens(self, call: LayerCall) -> bool:
-        return self._has_images and len(call.shape or ()) == 2
+        return self._has_images and len(call.shape) == 2
 
     def _channels_first(self, call: LayerCall) -> bool:
         if self._is_tokens(call):
             return False
-        own = vars(call.place.layer).get("data_format")
-        return own == "channels_first" if own else channel_axis(self._query.model) == 0
+        own = vars(call.site.layer).get("data_format")
+        return own == "channels_first" if own else channel_axis(self._model) == 0
 
     def _influence(self, calls: list[LayerCall]) -> dict[str, np.ndarray | None]:
         """For each call, how far the output depends on each place of its first axis."""
-        names = tuple(call.name for call in calls)
-        function = self._query.function_for(dataclasses.replace(self._selection, wrt=names))
+        names = tuple(call.site.path for call in calls)
+        function = self._at(names)
 
         def compute(x: Structure) -> Structure:
             point, run = function.open(x)
@@ -185,40 +158,40 @@ class _Search:
             ]
             return linearized.like_x(sizes, drop_unconnected=True)
 
-        return on_sample(self._query, compute, moved=True)[1]
+        return self._analysis.probe(compute, 2).value
 
-    @functools.cached_property
-    def _constant_tokens(self) -> dict[int, np.ndarray]:
-        """By the number of tokens, which are the same for every image when they first appear."""
-        firsts = {
-            call.shape[0]: call.name
-            for call in reversed(self._calls)
-            if call.shape and self._is_tokens(call)
-        }
-        function = self._query.function_for(Selection(wrt=tuple(firsts.values())))
-        values = on_sample(self._query, lambda x: function.open(x)[0], moved=True)[1]
-        return {
-            count: (values[name][0] == values[name][-1]).all(axis=-1)
-            for count, name in firsts.items()
-        }
+    def _patches(self, count: int) -> np.ndarray:
+        """The positions of the tokens that differ from image to image when they first appear."""
+        if not self._varying_tokens:
+            function = self._at(tuple(call.site.path for call in self._first_tokens.values()))
+            values = self._analysis.probe(lambda x: function.open(x)[0], 2).value
+            for size, call in self._first_tokens.items():
+                tokens = values[call.site.path]
+                self._varying_tokens[size] = np.flatnonzero((tokens[0] != tokens[-1]).any(axis=-1))
+        return self._varying_tokens[count]
+
+    def _at(self, wrt: str | tuple[str, ...]) -> ModelFunction:
+        """The same function, opened at other layers. Nothing of it is cached."""
+        selection = dataclasses.replace(self._function.selection, wrt=wrt)
+        return self._function._replace(selection=selection, cache=Cache())
 
     def _grid(self, call: LayerCall) -> np.ndarray | None:
-        count = (call.shape or (0,))[0]
+        count = call.shape[0]
         earlier = [
             each
             for each in self._calls[: self._calls.index(call)]
-            if len(each.shape or ()) > 2 and not self._follows_tokens(each)
+            if len(each.shape) > 2 and not self._follows_tokens(each)
         ]
         outlines = [
-            (each.shape or ())[1:] if self._channels_first(each) else (each.shape or ())[:-1]
+            each.shape[1:] if self._channels_first(each) else each.shape[:-1]
             for each in earlier[-1:]
         ]
         images = [
-            shape[1:] if channel_axis(self._query.model) == 0 else shape[:-1]
+            shape[1:] if channel_axis(self._model) == 0 else shape[:-1]
             for shape in self._inputs
             if len(shape) > 2
         ]
-        patches = np.flatnonzero(~self._constant_tokens[count])
+        patches = self._patches(count)
         options = [
             patches,
             *(np.arange(extra, count) for extra in range(min(_MAX_EXTRA_TOKENS, count))),
@@ -240,28 +213,30 @@ class _Search:
             and not any(len(shape) in (1, 2) for shape in self._inputs)
         ):
             raise ValueError(
-                f"The {(call.shape or (0,))[0]} tokens of '{call.name}' do not form a grid over "
+                f"The {call.shape[0]} tokens of '{call.site.path}' do not form a grid over "
                 "the image. Name a layer that gives a feature map, or the patches, with `wrt`."
             )
-        by_frame = call.place.repeated_by is not None
-        names = (
-            tuple(each.name for each in self._calls if each.place is call.place)
-            if by_frame
-            else (call.name,)
-        )
-        rank = (len(call.shape or ()) - 1 if grid is None else grid.ndim) + by_frame
+        by_frame = call.site.repeated_by is not None
+        frames = tuple(each.site.path for each in self._calls if each.site.layer is call.site.layer)
+        rank = (len(call.shape) - 1 if grid is None else grid.ndim) + by_frame
         first = self._channels_first(call)
         source = self._source(call, rank)
         shape = self._inputs[source]
-        leading = first or (grid is not None and channel_axis(self._query.model) == 0)
+        leading = first or (grid is not None and channel_axis(self._model) == 0)
         spatial = [
             axis
             for axis in range(len(shape))
             if len(shape) == rank or axis != (int(by_frame) if leading else len(shape) - 1)
         ]
-        return FeatureMap(
-            names, first, source, tuple(axis + 1 for axis in spatial[-rank:]), by_frame, grid
-        )
+        axes = tuple(axis + 1 for axis in spatial[-rank:])
+        features = FeatureMap(frames if by_frame else call.site.path, first, source, axes)
+        probed = features
+        if grid is not None:
+            features = features._replace(patches=tuple(grid.ravel().tolist()), grid=grid.shape)
+            earliest = self._first_tokens[call.shape[0]].site.path
+            probed = features if by_frame else features._replace(wrt=earliest)
+        function = self._at(probed.wrt)
+        return aligned(self._analysis, features, lambda x: probed.arrange(function.open(x)[0]))
 
     def _source(self, call: LayerCall, rank: int) -> int:
         """The input that feeds the layer: one with channels, or else one without, as tokens."""
@@ -269,7 +244,7 @@ class _Search:
         if not fitting:
             raise ValueError(
                 f"Grad-CAM resizes its map to an input with {rank} spatial axes, and there is "
-                f"none. Reshape outside the model. Received: x={describe(self._query.source.first)}"
+                f"none. Reshape outside the model. Received: x={describe(self._analysis.x)}"
             )
         if len(fitting) > 1:
             fitting = self._feeding(call, fitting) or fitting
@@ -279,12 +254,12 @@ class _Search:
 
     def _feeding(self, call: LayerCall, positions: list[int]) -> list[int]:
         """Those of the inputs whose values the layer's output changes with."""
-        function = self._query.function_for(Selection(wrt=call.name))
+        function = self._at(call.site.path)
 
         def compute(x: Structure) -> list[Tensor]:
             leaves, before = tree.flatten(x), function.open(x)[0]
             changed = [replace_leaves(x, [at], [ops.flip(leaves[at], (0, 1))]) for at in positions]
             return [ops.any(function.open(each)[0] != before, keepdims=True) for each in changed]
 
-        flags = on_sample(self._query, compute, moved=True)[1]
+        flags = self._analysis.probe(compute, 2).value
         return [at for at, flag in zip(positions, flags) if flag.any()]

@@ -1,33 +1,36 @@
 """Integrated gradients (Sundararajan, Taly and Yan, 2017)."""
 
 import functools
-import itertools
 import warnings
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.samples import finite_rows
+from kgrad._analysis.cache import remembered
+from kgrad._analysis.samples import sample_rows
+from kgrad._analysis.verdicts import require_own_rows
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.baselines import NO_BASELINE, baseline_of
-from kgrad._attributions.explaining import Explanation
+from kgrad._attributions.explaining import prepare_explanation
 from kgrad._attributions.quadrature import gauss_legendre
-from kgrad._attributions.sampling import Neighbourhood, over_groups, plan
-from kgrad._attributions.text import trimmer
+from kgrad._attributions.sampling import Neighbourhood, Sampling, group_sizes
+from kgrad._attributions.text import TokenLog, trimmed, trims_padding
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
-from kgrad._data.arrays import padded_to
-from kgrad._engine.batching import Batching
+from kgrad._data.rows import padded_to
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Batch
-from kgrad._engine.query import Query
-from kgrad._engine.shapes import dry_run
+from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
+from kgrad._function.interception import capture
+from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_count
-from kgrad._structure.sites import Site, intercepted
+from kgrad._structure.layer_tree import Site
 
 _LARGE_ERROR = 0.05
 
@@ -74,61 +77,47 @@ def integrated_gradients(
     """
     steps = require_count("steps", steps)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, None, jit_compile))
+    batching = Batching.of(batch_size, verbose, None, jit_compile)
+    query = prepare_explanation(Question(model, selection, batching), x)
     require_integrable(query)
     start, is_data = baseline_of(query, baseline, baseline_input)
-    trim = trimmer(query)
-    survey = query.survey
-    if trim:  # The batches are sized for what is left of the first rows.
-        survey = query.survey_of(trim(Batch(finite_rows(query.source.first, 2), argument=[])).x)
-    rows, group = plan(query, steps, survey)
+    trims, log, shapes = trims_padding(query), TokenLog(query), query.shapes
+    if trims:  # The batches are sized for what is left of a typical row.
+        sample = sample_rows(query.source.first, 2)
+        shapes = query.shapes_of(trimmed(sample, sample["padding_mask"]))
+    rows, group = group_sizes(query, steps, shapes)
     # The last group is filled up with points of no weight.
     alphas, weights = gauss_legendre(steps)
     spare, dtype = -steps % group, query.dtype
     alphas = np.pad(alphas, (0, spare), "edge").astype(dtype).reshape(-1, group)
     weights = np.pad(weights, (0, spare)).astype(dtype).reshape(-1, group)
 
-    def begins_of(around: Neighbourhood) -> list[Tensor]:
-        return around.leaves_at(around.batch.argument) if is_data else around.batch.argument
-
-    def at_ends(around: Neighbourhood) -> Structure:
-        begin = around.value_at(around.enter(begins_of(around)))
-        return around.value, begin, around.explained_class
-
-    def along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor) -> Structure:
-        shares = around.shares(begins_of(around), alphas, weights)
-        return shares, [sum(sum_rows(f(share)) for share in shares) for f in (lambda s: s, ops.abs)]
-
+    kernels = Kernel(_at_ends, (is_data,)), Kernel(_along_path, (is_data,))
+    sampling = Sampling(*kernels, is_one_group=group == steps, skips_affine=True)
     errors: list[np.ndarray] = []
 
-    def integrate(ends: Structure, sums: Structure) -> Structure:
-        (end, begin, classes), (shares, totals) = ends, sums
+    def integrate(step: Step) -> Structure:
+        (end, begin, classes), (shares, totals) = sampling.run(step, zip(alphas, weights))
         delta = totals[0] - (end - begin)
         # Where the shares cancel, or the target is large, a small change is no yardstick.
         scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
         errors.append(np.sum(np.abs(delta) > _LARGE_ERROR * scale))
-        if trim:
+        if trims:
             shares = [
                 padded_to(share, spec.shape)
-                for share, spec in zip(shares, query.survey.point_specs)
+                for share, spec in zip(shares, query.shapes.point_specs)
             ]
         return query.like_point(shares), delta, classes
 
     def edit(batch: Batch) -> Batch:
-        return trim(query.noting(batch)) if trim else query.noting(batch)
+        batch = log.note(batch)
+        if not trims:
+            return batch
+        x, argument = trimmed((batch.x, batch.argument), batch.x["padding_mask"])
+        return batch._replace(x=x, argument=argument)
 
-    found = over_groups(
-        query,
-        ("integrated", is_data),
-        at_ends,
-        along_path,
-        lambda _: zip(alphas, weights),
-        functools.partial(query.steps, rows=rows, argument=start, width=steps, edit=edit),
-        one_group=group == steps,
-        skip_affine=True,
-    )
-    results = itertools.starmap(integrate, found)
-    values, delta, classes = query.collect("integrated gradient", results, query.survey.point_size)
+    results = map(integrate, steps_of(query, sampling.kernel, rows, start, width=steps, edit=edit))
+    values, delta, classes = collect(query, "integrated gradient", results, query.shapes.point_size)
     check_id_columns(query, values)
     if inexact := sum(errors):
         warnings.warn(
@@ -137,47 +126,52 @@ def integrated_gradients(
             "or a rule that is not the true gradient, leaves an error at any number of steps.",
             stacklevel=2,
         )
-    return Attribution(values, query, "integrated gradient", delta=delta, classes=classes)
+    return Attribution(values, query, "integrated gradient", delta=delta, classes=classes, log=log)
 
 
 def require_integrable(query: Query) -> None:
-    query.rows.require_own_rows(query.model, "An integrated gradient")
-    _require_unchained(query)
+    require_own_rows(query.rows, "An integrated gradient")
+    wrt = query.function.wrt
+    if isinstance(wrt, tuple) and (chained := _chained_sites(query.function)):
+        raise ValueError(
+            f"'{chained[0][1]}' is computed from '{chained[0][0]}', so their shares would count "
+            f"one change twice. Keep one of them. Received: wrt={list(wrt)}"
+        )
 
 
-def _require_unchained(query: Query) -> None:
-    """Shares of two places on one way through the model would count the same change twice."""
-    function = query.function
+def _baseline(around: Neighbourhood, is_data: bool) -> list[Tensor]:
+    return around.leaves_at(around.batch.argument) if is_data else around.batch.argument
+
+
+def _at_ends(around: Neighbourhood, is_data: bool) -> Structure:
+    """The target at the data and at the baseline, and the class that is explained."""
+    begin = around.value_at(around.enter(_baseline(around, is_data)))
+    return around.value, begin, around.explained_class
+
+
+def _along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor, is_data: bool) -> Structure:
+    """The shares from one group of points; and for each row, their sum and that of their sizes."""
+    shares = around.shares(_baseline(around, is_data), alphas, weights)
+    return shares, [sum(map(sum_rows, shares)), sum(sum_rows(ops.abs(share)) for share in shares)]
+
+
+@remembered
+def _chained_sites(function: ModelFunction) -> list[tuple[str, str]]:
+    """The pairs of names in `wrt` of which the second is computed from the first."""
     chained: list[tuple[str, str]] = []
 
     def examine(x: Structure) -> None:
         point, run = function.open(x)
-        inner = [site for site in function.sites(x) if site.place]
 
         def output_of(site: Site, value: Structure) -> tuple[Structure, None]:
-            results = []
-            with intercepted([site], lambda _, result: results.append(result) or result):  # type: ignore[func-returns-value]
-                run(value)
-            return results[0], None
+            return capture([site], lambda: run(value))[site.path], None
 
-        for site in inner:
+        for site in (site for site in function.sites(x) if site.layer):
             linearized = Linearization(functools.partial(output_of, site), point)
             linearized.pull([ops.ones_like(y) for y in linearized.outputs])
             reached = linearized.like_x([True] * len(linearized.inputs), drop_unconnected=True)
-            chained.extend(
-                (name, site.name)
-                for name in reached
-                if name != site.name and any(tree.flatten(reached[name]))
-            )
+            earlier = [name for name in reached if any(tree.flatten(reached[name]))]
+            chained.extend((name, site.path) for name in earlier if name != site.path)
 
-    def find() -> list[tuple[str, str]]:
-        dry_run(examine, query.source.first, query.intake)
-        return chained
-
-    if isinstance(function.wrt, tuple) and (
-        found := query.remember(("chained", function.wrt), find)
-    ):
-        raise ValueError(
-            f"'{found[0][1]}' is computed from '{found[0][0]}', so their shares would count one "
-            f"change twice. Keep one of them. Received: wrt={list(function.wrt)}"
-        )
+    function.analysis.dry_run(examine)
+    return chained

@@ -1,84 +1,58 @@
-"""The calls of a model's layers in one pass: what the defaults of `wrt` are chosen from."""
+"""The calls of a model's layers in one pass, from which the defaults of `wrt` are chosen."""
 
 import collections
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from keras import layers
 
-from kgrad._analysis.samples import finite_rows, varied
+from kgrad._analysis.analysis import Analysis
+from kgrad._analysis.cache import remembered
 from kgrad._backend import native
 from kgrad._core.plain_layers import without_remat
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
-from kgrad._engine.loop import Batch, Step
-from kgrad._engine.query import Query
-from kgrad._engine.shapes import dry_run
-from kgrad._structure.layer_tree import Place, all_layers, places
+from kgrad._structure.layer_tree import Site, all_layers, layer_sites
 from kgrad._structure.sites import full_path
 
 
 class LayerCall(NamedTuple):
-    place: Place
-    #: What `wrt` calls it.
-    name: str
-    #: The shape of one row of its output; `None` unless that is one float tensor with rows.
-    shape: tuple[int, ...] | None
+    #: Its `path` is what `wrt` calls it.
+    site: Site
+    #: The shape of one row of its output. It is empty unless that is one float tensor with rows.
+    shape: tuple[int, ...]
 
 
-def layer_calls(query: Query) -> list[LayerCall]:
+@remembered
+def layer_calls(analysis: Analysis) -> list[LayerCall]:
     """In the order in which they finish."""
-    return query.remember("calls", lambda: _layer_calls(query))
-
-
-def _layer_calls(query: Query) -> list[LayerCall]:
-    model, rows, seen = query.model, query.intake.fixed_rows or 2, []
-    outside: list[object] = []
-
-    def note(place: Place, _: Structure, result: Structure) -> Structure:
-        usable = (
-            is_float(result)
-            and result.shape[:1] == (rows,)
-            and native.current_trace() is outside[0]
-        )
-        seen.append((place, tuple(result.shape[1:]) if usable else None))
-        return result
+    model, rows, seen = analysis.model, analysis.fixed_rows or 2, []
+    reachable = {
+        site.layer: site
+        for site in layer_sites(model)
+        if isinstance(site.repeated_by, layers.TimeDistributed | None)
+    }
 
     def examine(x: Structure) -> None:
-        outside.append(native.current_trace())
-        model(x, training=False)
+        outside = native.current_trace()
 
-    reachable = {
-        id(p.layer): p
-        for p in places(model)
-        if isinstance(p.repeated_by, layers.TimeDistributed | None)
-    }
-    taps = [call_tap(place.layer, functools.partial(note, place)) for place in reachable.values()]
-    with without_remat(all_layers(model)), tapped(taps):
-        dry_run(examine, query.source.first, query.intake)
-    totals, counts, calls = (
-        collections.Counter(place.path for place, _ in seen),
-        collections.Counter[str](),
-        [],
-    )
-    for place, shape in seen:
-        numbered = totals[place.path] > 1 or place.repeated_by is not None
-        calls.append(
-            LayerCall(place, full_path(model, place) + f":{counts[place.path]}" * numbered, shape)
-        )
-        counts[place.path] += 1
+        def note(site: Site, _: Structure, result: Structure) -> Structure:
+            has_rows = is_float(result) and result.shape[:1] == (rows,)
+            is_usable = has_rows and native.current_trace() is outside
+            seen.append((site, tuple(result.shape[1:]) if is_usable else ()))
+            return result
+
+        taps = [call_tap(layer, functools.partial(note, site)) for layer, site in reachable.items()]
+        with without_remat(all_layers(model)), tapped(taps):
+            model(x, training=False)
+
+    analysis.dry_run(examine)
+    totals, counts = collections.Counter(site.path for site, _ in seen), collections.Counter[str]()
+    calls = []
+    for site, shape in seen:
+        is_numbered = totals[site.path] > 1 or site.repeated_by is not None
+        path = full_path(model, site) + f":{counts[site.path]}" * is_numbered
+        calls.append(LayerCall(site._replace(path=path), shape))
+        counts[site.path] += 1
     return calls
-
-
-def on_sample(
-    query: Query, compute: Callable[[Structure], Structure], *, moved: bool = False
-) -> tuple[Structure, Structure]:
-    """A few rows of the data, and `compute` of them, both as arrays."""
-    x = query.intake.cast(finite_rows(query.source.first, query.intake.fixed_rows or 2))
-    x = varied(x) if moved else x
-    step = Step.whole(
-        native.brief_program(), lambda batch: compute(batch.x), query.model.variables, Batch(x)
-    )
-    return x, step.run()

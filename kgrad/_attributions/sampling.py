@@ -1,9 +1,8 @@
 """Weighted means of the gradient over many points per row, in groups that fit in memory."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from keras import ops, tree
@@ -13,21 +12,20 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Structure
-from kgrad._engine.loop import Batch, Kernel, Step
+from kgrad._data.rows import resize_rows
+from kgrad._engine.loop import Kernel, Step
 from kgrad._engine.memory import rows_within_budget
-from kgrad._engine.query import Query
-from kgrad._engine.shapes import Survey
-from kgrad._engine.source import resize_rows
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.shapes import Shapes
 from kgrad._function.model_function import ForwardPass
 from kgrad._function.targets import class_of
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._structure.layer_tree import uses_dtype
 
 
-def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tuple[int, int]:
+def group_sizes(query: Query, points_per_row: int, shapes: Shapes) -> tuple[int, int]:
     """How many rows, and how many points of each, go into one batch."""
-    survey = survey or query.survey
-    capacity = query.batching.batch_size or rows_within_budget(survey.activations, survey.weights)
+    capacity = query.batching.batch_size or rows_within_budget(shapes.activations, shapes.weights)
     if not query.is_free:
         return capacity, 1
     groups = -(-points_per_row // capacity)
@@ -35,41 +33,47 @@ def plan(query: Query, points_per_row: int, survey: Survey | None = None) -> tup
     return max(1, capacity // group), group
 
 
-def over_groups(
-    query: Query,
-    key: Hashable,
-    at_data: Callable[["Neighbourhood"], Structure],
-    at_points: Callable[..., Structure],
-    groups: Callable[[Step], Iterable[Sequence[np.ndarray]]],
-    steps: Callable[[Hashable, Kernel], Iterator[Step]],
-    *,
-    one_group: bool,
-    skip_affine: bool = False,
-) -> Iterator[tuple[Structure, Structure]]:
-    """For each batch, `at_data(around)`, and `at_points(around, *group)` summed over `groups`."""
+class Sampling(NamedTuple):
+    """What a method computes for a batch. Both kernels take a `Neighbourhood` first."""
 
-    def together(batch: Batch) -> Structure:
-        around = Neighbourhood(query, batch, skip_affine).settle()
-        return at_data(around), at_points(around, *batch.shared)
+    #: Computes what is needed once for each row.
+    at_data: Kernel
+    #: Also takes the arrays of one group of points. Its results are summed over the groups.
+    at_points: Kernel
+    #: Whether all of a row's points fit in one group, so that one program does everything.
+    is_one_group: bool
+    skips_affine: bool = False
 
-    def once(batch: Batch) -> Structure:
-        around = Neighbourhood(query, batch, skip_affine).settle()
-        return at_data(around), around.chosen
+    @property
+    def kernel(self) -> Kernel:
+        """The kernel that does most of the work."""
+        return Kernel(_at_both if self.is_one_group else _at_points, (self,))
 
-    def each(batch: Batch) -> Structure:
-        chosen, *group = batch.shared
-        return at_points(Neighbourhood(query, batch, skip_affine, chosen), *group)
+    def run(
+        self, step: Step, groups: Iterable[Sequence[np.ndarray]]
+    ) -> tuple[Structure, Structure]:
+        if self.is_one_group:
+            (group,) = groups
+            return step.run(self.kernel, *group)
+        found, chosen = step.run(Kernel(_at_data, (self,)))
+        chosen = resize_rows(chosen, step.padded_rows)
+        parts = (step.run(self.kernel, chosen, *group) for group in groups)
+        return found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
 
-    for step in steps((key, one_group), together if one_group else each):
-        if one_group:
-            (group,) = groups(step)
-            yield step.run(*group)
-            continue
-        found, chosen = dataclasses.replace(
-            step, program=query.program((key, "once")), kernel=once
-        ).run()
-        parts = (step.run(resize_rows(chosen, step.padded_rows), *group) for group in groups(step))
-        yield found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
+
+def _at_both(query: Query, batch: Batch, sampling: Sampling) -> Structure:
+    around = Neighbourhood(query, batch, sampling.skips_affine).settle()
+    return sampling.at_data(around), sampling.at_points(around, *batch.shared)
+
+
+def _at_data(query: Query, batch: Batch, sampling: Sampling) -> Structure:
+    around = Neighbourhood(query, batch, sampling.skips_affine).settle()
+    return sampling.at_data(around), around.chosen
+
+
+def _at_points(query: Query, batch: Batch, sampling: Sampling) -> Structure:
+    chosen, *group = batch.shared
+    return sampling.at_points(Neighbourhood(query, batch, sampling.skips_affine, chosen), *group)
 
 
 class Neighbourhood:
@@ -83,7 +87,7 @@ class Neighbourhood:
         self, query: Query, batch: Batch, skip_affine: bool, chosen: Tensor | None = None
     ) -> None:
         self._function, self.batch, self.chosen = query.function, batch, chosen
-        specs = tree.flatten(query.survey.point)
+        specs = tree.flatten(query.shapes.point)
         self._positions = [position for position, spec in enumerate(specs) if spec is not None]
         self._split = None
         if skip_affine and query.function.wrt is None:

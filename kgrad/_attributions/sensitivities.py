@@ -7,17 +7,19 @@ import keras
 import numpy as np
 from keras import tree
 
-from kgrad._attributions.explaining import Explanation
+from kgrad._attributions.explaining import prepare_explanation
+from kgrad._backend import Tensor
 from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix
-from kgrad._core.types import Data, Structure, TargetLike, Wrt
+from kgrad._core.types import Data, TargetLike, Wrt
 from kgrad._display import plots
 from kgrad._display.plots import Axes
 from kgrad._display.tables import html_table, printable, text_table
 from kgrad._engine import features
-from kgrad._engine.batching import Batching
 from kgrad._engine.features import warn_of_id_columns
-from kgrad._engine.loop import Batch
+from kgrad._engine.loop import Kernel, steps_of
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import count_non_finite_rows, warn_non_finite
 from kgrad._function.selection import Selection
 from kgrad._operators.table import derive
@@ -102,8 +104,9 @@ def sensitivity(
         {'dose': {'mean': -3.0, 'mean_abs': 3.0, 'per_std': 6.0}}
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
-    specs, groups = tree.flatten(query.survey.point), features.feature_names(query)
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    query = prepare_explanation(Question(model, selection, batching), x)
+    specs, groups = tree.flatten(query.shapes.point), features.feature_names(query)
     names = features.entry_names(query, feature_names)
     missing = [group[0] for spec, group in zip(specs, groups) if spec is None]
     if repeated := [name for name, n in collections.Counter(names + missing).items() if n > 1]:
@@ -111,22 +114,15 @@ def sensitivity(
             f"Features need distinct names; pass `feature_names`. Received twice: {repeated}"
         )
 
-    def kernel(batch: Batch) -> Structure:
-        subject = query.at(batch)
-        pair = derive(subject, ["gradient"])["gradient"], subject.x
-        return [
-            as_matrix([leaf for leaf, spec in zip(tree.flatten(each), specs) if spec is not None])
-            for each in pair
-        ]
-
+    kernel = Kernel(_gradient_and_point)
     sums, origin, rows, bad_rows = np.zeros((4, len(names))), None, 0, 0
-    for step in query.steps("sensitivity", kernel, query.capacity()):
-        if query.survey_of(step.batch.x).point_specs != query.survey.point_specs:
+    for step in steps_of(query, kernel, query.capacity()):
+        if query.shapes_of(step.batch.x).point_specs != query.shapes.point_specs:
             raise ValueError(
                 "`sensitivity` needs the same features in every row, but the batches of `x` differ "
                 f"in shape. Pad them alike. Received a batch of {describe(step.batch.x)}"
             )
-        gradient, point = (array.astype("float64") for array in step.run())
+        gradient, point = (array.astype("float64") for array in step.run(kernel))
         # Measured from the first row, the sum of squares keeps its precision.
         origin = point[0].copy() if origin is None else origin
         point -= origin
@@ -134,7 +130,7 @@ def sensitivity(
         rows, bad_rows = rows + step.rows, bad_rows + count_non_finite_rows([gradient])
     warn_non_finite("gradient", bad_rows, rows)
     mean, mean_abs, shift, square = sums / rows
-    ends = np.cumsum([spec.size for spec in query.survey.point_specs])
+    ends = np.cumsum([spec.size for spec in query.shapes.point_specs])
     warn_of_id_columns(query, np.split(mean_abs != 0, ends[:-1]), given=names, any_model=True)
     per_std = mean_abs * np.sqrt(np.maximum(square - shift**2, 0))
     table = {
@@ -142,3 +138,12 @@ def sensitivity(
         for name, *numbers in zip(names, mean, mean_abs, per_std)
     }
     return Sensitivity({**table, **dict.fromkeys(missing)})
+
+
+def _gradient_and_point(query: Query, batch: Batch) -> list[Tensor]:
+    """Each as a matrix of the entries that have a derivative."""
+    subject, specs = query.at(batch), tree.flatten(query.shapes.point)
+    return [
+        as_matrix([leaf for leaf, spec in zip(tree.flatten(each), specs) if spec is not None])
+        for each in (derive(subject, ["gradient"])["gradient"], subject.x)
+    ]

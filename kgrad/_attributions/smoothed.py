@@ -1,6 +1,5 @@
 """SmoothGrad (Smilkov and others, 2017)."""
 
-import functools
 from collections.abc import Iterator
 
 import keras
@@ -8,14 +7,16 @@ import numpy as np
 from keras import ops
 
 from kgrad._attributions.attribution import Attribution
-from kgrad._attributions.explaining import Explanation
-from kgrad._attributions.sampling import Neighbourhood, over_groups, plan
+from kgrad._attributions.explaining import prepare_explanation
+from kgrad._attributions.sampling import Neighbourhood, Sampling, group_sizes
+from kgrad._attributions.text import TokenLog
 from kgrad._backend import Tensor
 from kgrad._core.tensors import as_matrix, split_axis
-from kgrad._core.types import Data, Structure, TargetLike, Wrt
-from kgrad._engine.batching import Batching
+from kgrad._core.types import Data, TargetLike, Wrt
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Step
+from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
 from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_count, require_number
 
@@ -59,40 +60,43 @@ def smoothgrad(
     """
     samples, noise = require_count("samples", samples), require_number("noise", noise, minimum=0)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Explanation(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
-    rows, group = plan(query, samples)
-    dtype = query.dtype
+    batching = Batching.of(batch_size, verbose, steps, jit_compile)
+    query = prepare_explanation(Question(model, selection, batching), x)
+    (rows, group), dtype, log = (
+        group_sizes(query, samples, query.shapes),
+        query.dtype,
+        TokenLog(query),
+    )
     entropy = np.random.randint(2**31) if seed is None else require_count("seed", seed, minimum=0)
-
-    def at_noisy_points(around: Neighbourhood, draws: Tensor, weights: Tensor) -> Structure:
-        offsets = split_axis(draws, 2, around.leaves)
-        points = [leaf + offset * _range(leaf) for leaf, offset in zip(around.leaves, offsets)]
-        return around.mean_gradient(points, weights)
 
     def draws_for(step: Step) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         # A generator for each row, so that its noise is the same however the rows are batched.
         sources = [np.random.default_rng([entropy, step.start + row]) for row in range(step.rows)]
-        size = query.survey_of(step.batch.x).point_size
+        size = query.shapes_of(step.batch.x).point_size
         for done in range(0, samples, group):
             draws = np.zeros((group, step.padded_rows, size), dtype)
             for row, source in enumerate(sources):
                 draws[:, row] = noise * source.standard_normal((group, size), "float32")
             yield draws, (np.arange(done, done + group) < samples).astype(dtype) / samples
 
-    found = over_groups(
-        query,
-        "smoothgrad",
-        lambda around: around.explained_class,
-        at_noisy_points,
-        draws_for,
-        functools.partial(query.steps, rows=rows, width=samples, edit=query.noting),
-        one_group=group == samples,
-    )
+    sampling = Sampling(Kernel(_explained_class), Kernel(_at_noisy_points), group == samples)
+    batches = steps_of(query, sampling.kernel, rows, width=samples, edit=log.note)
+    found = (sampling.run(step, draws_for(step)) for step in batches)
     results = ((query.like_point(means), classes) for classes, means in found)
     name = "smoothed gradient" if noise else "gradient"
-    values, classes = query.collect(name, results, query.survey.point_size)
+    values, classes = collect(query, name, results, query.shapes.point_size)
     check_id_columns(query, values)
-    return Attribution(values, query, name, classes=classes)
+    return Attribution(values, query, name, classes=classes, log=log)
+
+
+def _explained_class(around: Neighbourhood) -> Tensor:
+    return around.explained_class
+
+
+def _at_noisy_points(around: Neighbourhood, noise: Tensor, weights: Tensor) -> list[Tensor]:
+    offsets = split_axis(noise, 2, around.leaves)
+    points = [leaf + offset * _range(leaf) for leaf, offset in zip(around.leaves, offsets)]
+    return around.mean_gradient(points, weights)
 
 
 def _range(leaf: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Models that read tokens: their embedding, their baseline, and the tokens as text."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -8,61 +9,66 @@ import keras
 import numpy as np
 from keras import layers, ops, tree
 
-from kgrad._analysis.samples import finite_rows
-from kgrad._attributions.layer_calls import layer_calls, on_sample
+from kgrad._analysis.analysis import Analysis
+from kgrad._analysis.cache import remembered
+from kgrad._analysis.probes import attempt
+from kgrad._analysis.verdicts import Verdict
+from kgrad._attributions.layer_calls import layer_calls
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
-from kgrad._core.structures import floats_of
+from kgrad._core.structures import floats_of, map_present, present_leaves
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
-from kgrad._data.preprocessing import is_text, tokenizer_of
-from kgrad._engine.loop import Batch
-from kgrad._engine.query import Query
-from kgrad._engine.shapes import dry_run
+from kgrad._data.reading import is_text
+from kgrad._engine.query import Batch, Query
+from kgrad._function.model_function import ModelFunction
 from kgrad._structure.layer_tree import all_layers, forward_model
+from kgrad._structure.tasks import tokenizer_of
+
+#: The shortest length to which a batch of tokens is trimmed.
+_SHORTEST = 8
 
 
-def token_embedding(query: Query) -> str | tuple[str, ...] | None:
+@remembered
+def token_embedding(analysis: Analysis) -> str | tuple[str, ...] | None:
     """The default `wrt` of a model that takes only tokens, else `None`."""
-    return query.remember("embedding", lambda: _token_embedding(query))
-
-
-def _token_embedding(query: Query) -> str | tuple[str, ...] | None:
-    if not any(isinstance(layer, layers.Embedding) for layer in all_layers(query.model)):
+    if not any(isinstance(layer, layers.Embedding) for layer in all_layers(analysis.model)):
         return None
     calls = [
         call
-        for call in layer_calls(query)
-        if isinstance(call.place.layer, layers.Embedding)
+        for call in layer_calls(analysis)
+        if isinstance(call.site.layer, layers.Embedding)
         and call.shape
-        and not call.place.repeated_by
+        and not call.site.repeated_by
     ]
-    if not calls or _has_derivative(query):
+    if not calls or _has_derivative(analysis):
         return None
-    model = forward_model(query.model)
+    model = forward_model(analysis.model)
     declared = getattr(getattr(model, "backbone", model), "token_embedding", None)
-    if own := [call for call in calls if call.place.layer is declared]:
-        return own[0].name
-    ids: list[Tensor] = []
+    if own := [call for call in calls if call.site.layer is declared]:
+        return own[0].site.path
+    rows = analysis.fixed_rows or 2
 
-    def note(argument: Tensor, result: Tensor) -> Tensor:
-        if is_float(result) and result.shape[:1] == ((query.intake.fixed_rows or 2),):
-            ids.append(argument)
-        return result
+    def ids_of(x: Structure) -> tuple[Structure, list[Tensor]]:
+        ids = []
 
-    def compute(x: Structure) -> list[Tensor]:
-        with tapped([call_tap(layer, note) for layer in {call.place.layer for call in calls}]):
-            query.model(x, training=False)
-        return ids
+        def note(argument: Tensor, result: Tensor) -> Tensor:
+            if is_float(result) and result.shape[:1] == (rows,):
+                ids.append(argument)
+            return result
 
-    x, read = on_sample(query, compute)
-    leaves = [leaf.ravel() for leaf in tree.flatten(x) if leaf is not None]
+        with tapped([call_tap(layer, note) for layer in {call.site.layer for call in calls}]):
+            analysis.model(x, training=False)
+        return x, ids
+
+    x, read = analysis.probe(ids_of, rows).value
+    leaves = [leaf.ravel() for leaf in present_leaves(x)]
     # Positions are embedded too, and a tied embedding is run backward on what is not ids.
     pairs = [
         (call, each)
         for call, each in zip(calls, read)
-        if each is not None and each.ndim <= len(call.shape or ())
+        if each is not None and each.ndim <= len(call.shape)
     ]
     given = [
         call for call, each in pairs if any(np.array_equal(each.ravel(), leaf) for leaf in leaves)
@@ -70,24 +76,26 @@ def _token_embedding(query: Query) -> str | tuple[str, ...] | None:
     chosen = given or [
         call for call, each in pairs if each.size == len(each) or not (np.diff(each) == 1).all()
     ]
-    if any(math.prod((call.shape or ())[:-1]) > 1 for call in chosen):  # Text, and not a table.
-        largest = max((call.place.layer for call in chosen), key=lambda layer: layer.input_dim)
-        chosen = [call for call in chosen if call.place.layer is largest]
-    names = tuple(call.name.removeprefix(f"{query.model.name}/") for call in chosen)
-    return names if len(names) > 1 else next((call.name for call in chosen), None)
+    if any(math.prod((call.shape)[:-1]) > 1 for call in chosen):  # Text, and not a table.
+        largest = max((call.site.layer for call in chosen), key=lambda layer: layer.input_dim)
+        chosen = [call for call in chosen if call.site.layer is largest]
+    names = tuple(call.site.path.removeprefix(f"{analysis.model.name}/") for call in chosen)
+    return names if len(names) > 1 else next((call.site.path for call in chosen), None)
 
 
-def _has_derivative(query: Query) -> bool:
+def _has_derivative(analysis: Analysis) -> bool:
     found = []
 
     def examine(x: Structure) -> None:
         # A mask that is given as floats does not make a task's input continuous.
         if floats_of(x) and not (isinstance(x, dict) and "token_ids" in x):
-            linearized = Linearization(lambda value: (query.model(value, training=False), None), x)
+            linearized = Linearization(
+                lambda value: (analysis.model(value, training=False), None), x
+            )
             linearized.pull([ops.ones_like(output) for output in linearized.outputs])
             found.extend(linearized.connected)
 
-    dry_run(examine, query.source.first, query.intake)
+    analysis.dry_run(examine)
     return any(found)
 
 
@@ -102,8 +110,26 @@ def blanked(model: keras.Layer, x: Structure) -> Structure:
     }
 
 
-def token_reader(model: keras.Layer) -> Callable[[Structure], list[list[str]]] | None:
+class TokenLog:
+    """Keeps the batches that go by, if the model has a tokenizer to spell them with."""
+
+    def __init__(self, query: Query) -> None:
+        self._read, self._batches = _token_reader(query.analysis), list[Structure]()
+
+    def note(self, batch: Batch) -> Batch:
+        if self._read is not None:
+            self._batches.append(copy.deepcopy(batch.x))
+        return batch
+
+    def tokens(self) -> list[list[str]] | None:
+        read = self._read
+        return None if read is None else [row for batch in self._batches for row in read(batch)]
+
+
+@remembered
+def _token_reader(analysis: Analysis) -> Callable[[Structure], list[list[str]]] | None:
     """A function from a batch of the model's input to its tokens as text, if it has a tokenizer."""
+    model = analysis.model
     if (tokenizer := tokenizer_of(model)) is not None:
         spell = functools.cache(tokenizer.id_to_token)
         return lambda x: [list(map(spell, row)) for row in x["token_ids"].tolist()]
@@ -121,38 +147,37 @@ def _vectorized_tokens(layer: keras.Layer, x: Structure) -> list[list[str]]:
     return [[str(words[at]) for at in row] for row in native.to_numpy(layer(text))]
 
 
-def trimmer(query: Query) -> Callable[[Batch], Batch] | None:
-    """Cuts the padding off batches of tokens, if the model is found to give the same without it."""
-    first, specs = query.source.first, query.survey.point_specs
+def trims_padding(query: Query) -> bool:
+    """Whether the batches are tokens, and the model gives the same without their padding."""
+    first, specs = query.source.first, query.shapes.point_specs
     if not isinstance(first, dict) or "padding_mask" not in first or not query.is_free:
-        return None
+        return False
     length = first["padding_mask"].shape[-1]
-    if any(leaf.shape[1:] != (length,) for leaf in tree.flatten(first)) or any(
-        spec.shape[:-1] != (length,) for spec in specs
-    ):
-        return None
+    lengths = {leaf.shape[1:] for leaf in tree.flatten(first)} | {spec.shape[:-1] for spec in specs}
+    return lengths == {(length,)} and length > _SHORTEST and _ignores_padding(query.function).value
 
-    def trim(batch: Batch) -> Batch:
-        used = int(np.flatnonzero(batch.x["padding_mask"].any(axis=0)).max(initial=0)) + 1
-        kept = max(8, 2 ** (used - 1).bit_length())
-        x, argument = tree.map_structure(lambda leaf: leaf[:, :kept], (batch.x, batch.argument))
-        return batch._replace(x=x, argument=argument)
 
-    def is_exact() -> bool | None:
-        def outputs(x: Structure) -> list[Tensor]:
-            parts = (x, tree.map_structure(lambda leaf: leaf[:, :kept], x))
-            return [query.function.pick(query.function.run(part))[0] for part in parts]
+def trimmed(arrays: Structure, padding_mask: np.ndarray) -> Structure:
+    """The arrays without most of their padding. Their length becomes a power of two."""
+    used = int(np.flatnonzero(padding_mask.any(axis=0)).max(initial=0)) + 1
+    return map_present(lambda leaf: leaf[:, : max(_SHORTEST, 2 ** (used - 1).bit_length())], arrays)
 
-        kept = trim(Batch(finite_rows(first, 2), argument=[])).x["padding_mask"].shape[1]
-        if kept == length:
-            return None
-        try:
-            whole, short = on_sample(query, outputs)[1]
-        except Exception:  # It takes only its own length.
-            return False
-        return whole.shape == short.shape and bool(
-            np.abs(whole - short).max() < 1e-5 * np.abs(whole).max()
-        )
 
-    key = "trims", query.function.selection.output, query.function.selection.logits
-    return trim if query.remember(key, is_exact, lambda verdict: verdict is not None) else None
+@remembered
+def _ignores_padding(function: ModelFunction) -> Verdict[bool]:
+    def long_and_short(x: Structure) -> list[Structure]:
+        mask = np.zeros_like(x["padding_mask"])
+        mask[:, : _SHORTEST - 1] = 1
+        padded = {**x, "padding_mask": mask}
+        return [padded, trimmed(padded, mask)]
+
+    def output(x: Structure) -> Tensor:
+        return function.pick(function.run(x))[0]
+
+    if (found := attempt(lambda: function.analysis.probe(output, 2, long_and_short))) is None:
+        return Verdict(False, "the model takes only its own length")
+    whole, short = found.value
+    # The two must agree far better than the rows do, so that an offset cannot hide a difference.
+    allowed = min(1e-5 * np.abs(whole).max(), 1e-2 * np.ptp(whole, axis=0).max())
+    is_same = whole.shape == short.shape and bool(np.abs(whole - short).max() < allowed)
+    return Verdict(is_same, found.reason, found.until)

@@ -21,6 +21,16 @@ HostFunction = Callable[[list[np.ndarray], list[tuple[int, ...]]], list[np.ndarr
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class WeightsInUseError(RuntimeError):
+    """A running `fit` took the weights away or changed them while kgrad was reading them."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"On {keras.config.backend()}, the weights cannot be read while `fit` is training "
+            "them. Ask from a callback of that `fit`, through its `self.model`, or wait for it."
+        )
+
+
 class Backend(abc.ABC):
     #: Whether `program` compiles, and so wants every batch to have one size.
     compiles = True
@@ -76,17 +86,15 @@ class Backend(abc.ABC):
 
     def brief_program(self) -> Program:
         """A `program` for what runs only a few times, and is not worth compiling."""
+        return self.eager_program()
+
+    def eager_program(self) -> Program:
+        """A `program` that runs `fn` op by op, so that `fn` can read the values of its tensors."""
 
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
-            with Scope(), self.freeze_randomness()():
-                return fn(
-                    [
-                        keras.ops.convert_to_tensor(a, a.dtype.name)
-                        if a.dtype.kind == "f"
-                        else keras.ops.convert_to_tensor(a)
-                        for a in arrays
-                    ]
-                )
+            dtypes = [array.dtype.name if array.dtype.kind == "f" else None for array in arrays]
+            with Scope():
+                return fn(list(map(keras.ops.convert_to_tensor, arrays, dtypes)))
 
         return run
 
@@ -156,6 +164,16 @@ class Backend(abc.ABC):
     def finish_first(self, tensor: Tensor) -> Tensor:
         """The identity. Its backward pass, and so the weight update, waits for `tensor`."""
         return tensor
+
+    def reading(
+        self, variables: Sequence[keras.Variable]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """A context that raises `WeightsInUseError` if a running `fit` spoils these reads."""
+        return contextlib.nullcontext()
+
+    def values_of(self, tensor: Tensor) -> np.ndarray | None:
+        """The tensor's values, or `None` if it is being traced and has none."""
+        return self.to_numpy(tensor) if hasattr(tensor, "numpy") else None
 
     def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         """Return a context in which the framework's own generator always starts as it is now."""

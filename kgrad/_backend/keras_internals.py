@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 #: The attributes by which layers choose fused kernels, and the values that avoid those.
 UNFUSED = {"use_cudnn": False, "_flash_attention": False}
+#: The method by which `Layer.losses` gets the terms of the weights' regularizers.
+REGULARIZATION_LOSSES = "_get_regularization_losses"
 #: Set by `keras.RematScope`.
 REMAT_MODE = "_remat_mode"
 
@@ -156,7 +158,7 @@ class LossTerm(NamedTuple):
 
 
 def compiled_loss_terms(
-    model: keras.Model, y: Tensor, y_pred: Tensor, sample_weight: Tensor
+    compiled: keras.Loss, y: Tensor, y_pred: Tensor, sample_weight: Tensor
 ) -> list[LossTerm]:
     """The terms of the compiled loss, as Keras itself pairs losses, weights and outputs."""
     terms: list[LossTerm] = []
@@ -180,13 +182,12 @@ def compiled_loss_terms(
         vars(stand_in).update(vars(fresh))
         listen(fresh._flat_losses)
 
-    compiled = model._compile_loss
     stand_in = shallow_copy(compiled)
     if compiled.built:
         listen(compiled._flat_losses)
     else:
         vars(stand_in)["build"] = build
-    stand_in.call(y, y_pred, sample_weight)
+    type(compiled).call(stand_in, y, y_pred, sample_weight)
     return terms
 
 
@@ -197,10 +198,14 @@ def shallow_copy(loss: keras.Loss) -> keras.Loss:
     return twin
 
 
-def compiled_loss_arguments(model: keras.Model) -> tuple[Any, Any]:
+def compiled_loss(model: keras.Layer) -> keras.Loss | None:
+    """The object that `compile` made of `loss` and `loss_weights`."""
+    return getattr(model, "_compile_loss", None)
+
+
+def compiled_loss_arguments(compiled: keras.Loss) -> tuple[Any, Any]:
     """The `loss` and `loss_weights` that `compile` was given."""
-    compiled = getattr(model, "_compile_loss", None)
-    return (None, None) if compiled is None else (compiled._user_loss, compiled._user_loss_weights)
+    return compiled._user_loss, compiled._user_loss_weights
 
 
 def outside_any_trace(action: Callable[[], Result]) -> Result:
@@ -224,7 +229,44 @@ def float64_is_honoured() -> bool:
     return "float64" in str(keras.ops.add(*[keras.ops.ones((), "float64")] * 2).dtype)
 
 
-def graph_steps(model: keras.Function) -> list[tuple[keras.Operation, list[Tensor], list[Tensor]]]:
-    """Each call in a Functional graph: what is called, its symbolic inputs, and its outputs."""
-    nodes = [node for nodes in model._nodes_by_depth.values() for node in nodes]
-    return [(node.operation, node.input_tensors, node.outputs) for node in nodes]
+class GraphCall(NamedTuple):
+    """One call of a layer or an op in a Functional graph."""
+
+    operation: keras.Operation
+    #: The symbolic tensors among its arguments.
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def graph_steps(graph: keras.Function) -> list[GraphCall]:
+    """The calls of a Functional graph, in the order in which they run."""
+    return [
+        GraphCall(n.operation, n.input_tensors, n.outputs, n.arguments.args, n.arguments.kwargs)
+        for depth in sorted(graph._nodes_by_depth, reverse=True)
+        for n in graph._nodes_by_depth[depth]
+        if n.input_tensors
+    ]
+
+
+def graph_of(model: keras.Layer) -> keras.Function | None:
+    """The graph that Keras has recorded for a Functional or Sequential model."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+_outermost = keras.layers.Identity(name="outermost", dtype="float32")
+
+
+@contextlib.contextmanager
+def keeping_losses() -> Iterator[None]:
+    """Lets a model be called without clearing the `losses` that its last call left.
+
+    The outermost layer of a call clears them, so another layer takes that place.
+    """
+    _outermost._get_call_context()
+    try:
+        yield
+    finally:
+        _outermost._maybe_reset_call_context()

@@ -1,12 +1,12 @@
 """Judge the gradient of every tensor of a subject, at one order."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kgrad._analysis.probes import attempt
 from kgrad._checking import differences
 from kgrad._checking.differences import magnitude
 from kgrad._checking.report import Finding
@@ -116,10 +116,10 @@ class Comparison:
     ) -> dict[int, Finding]:
         expected = noise = None
         if self._oracle is not None:
-            opaque = contextlib.suppress(Exception)  # Autodiff cannot follow every forward pass.
-            with contextlib.nullcontext() if self._subject.reference else opaque:
-                expected = self._pull(self._oracle)
-                noise = [np.abs(a - b) for a, b in zip(self._pull(self._oracle, 3.0), expected)]
+            # Autodiff cannot follow every forward pass. Finite differences then judge alone.
+            pull = functools.partial(self._pull, self._oracle)
+            if (expected := pull() if self._subject.reference else attempt(pull)) is not None:
+                noise = [np.abs(a - b) for a, b in zip(pull(3.0), expected)]
         # Where a backward pass cancels large terms, another scale rounds differently.
         again = [self._pull(self._backward, scale) for scale in scales]
         judged = {}

@@ -11,17 +11,20 @@ import numpy as np
 from keras import ops
 
 from kgrad._analysis.integers import as_tensors, as_tested_tensors
+from kgrad._analysis.probes import attempts
 from kgrad._backend import Tensor, native
+from kgrad._backend.interface import Program
 from kgrad._backend.keras_internals import float64_is_honoured
 from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import Trace, tracing
-from kgrad._core.state import isolated
+from kgrad._core.state import isolated, run_program
 from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
 from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
 from kgrad._data.arrays import as_arrays
+from kgrad._data.frames import is_frame
 from kgrad._rules.weights import rule_weights
 from kgrad._structure import layer_tree
 from kgrad._structure.inputs import check_shapes, declared_inputs
@@ -37,20 +40,17 @@ class Runner:
         self, fn: Flat, state: Sequence[keras.Variable], bypass_rules: bool = False
     ) -> None:
         self._fn, self._state, self._bypass_rules = fn, state, bypass_rules
-        self._program: Any = native.program(jit=native.traces_rules)
+        self._programs = [native.program(jit=native.traces_rules), native.eager_program()]
         self.trace = Trace()
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = None
-        if self._program is not None:
-            try:
-                results = self._program(self._traced, self._state, list(arrays))
-            except Exception:  # A real fault comes again below, with concrete shapes.
-                self._program = None
-        if results is None:
-            with isolated():
-                results = self._traced([ops.convert_to_tensor(a, a.dtype.name) for a in arrays])
-        return [native.to_numpy(result).astype("float64") for result in results]
+        def run(program: Program) -> list[np.ndarray]:
+            return run_program(program, self._traced, self._state, list(arrays))
+
+        # Code that needs values cannot be traced. A real fault comes again from the eager run.
+        program, results = next(attempts(run, self._programs))
+        self._programs = self._programs[self._programs.index(program) :]
+        return [result.astype("float64") for result in results]
 
     def _traced(self, tensors: list[Tensor]) -> list[Tensor]:
         with tracing(bypass_rules=self._bypass_rules, checking=True) as self.trace:
@@ -217,7 +217,7 @@ def _as_arguments(
         arrays = as_arrays(layer, values[0])
         check_shapes(layer, arrays)
         return [as_tensors(layer, arrays)]
-    values = [as_arrays(None, value) if hasattr(value, "columns") else value for value in values]
+    values = [as_arrays(None, value) if is_frame(value) else value for value in values]
     return list(as_tested_tensors(layer, tuple(values), call, lambda x: _names(arguments, x)))
 
 

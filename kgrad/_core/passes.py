@@ -52,6 +52,10 @@ class _Running(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
         self.taps: list[Tap] = []
+        #: Whether the code that runs is known to draw no random number.
+        self.draws_nothing = False
+        #: Whether a model is being probed, at weights and rows that are not its own.
+        self.probing = False
         #: How deep each rule has called itself.
         self.rule_depths: collections.Counter[Hashable] = collections.Counter()
         #: By id of the `Regularized` model in a step: the passes that `call` keeps for its loss.

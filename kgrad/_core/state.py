@@ -1,48 +1,63 @@
 """Run a model while leaving its state as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras
-from keras import ops
+from keras import tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.interface import Program
+from kgrad._backend.keras_internals import Scope, keeping_losses
+from kgrad._core.passes import running
+from kgrad._core.structures import map_present, replace_leaves
 from kgrad._core.types import Structure
 
 Result = TypeVar("Result")
+#: Makes a context in which the framework's own generator repeats the same draws.
+Randomness: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-class _SideCall(keras.Layer):
-    def call(self, inputs: Structure, *, action: Callable[[], None]) -> Structure:
-        action()
-        return inputs
-
-
-_side_call = _SideCall(name="side_call", autocast=False, dtype="float32")
-_side_call.built = True
+def frozen_randomness() -> Randomness:
+    """The draws that would come next. Code that is known to draw nothing is spared the cost."""
+    return contextlib.nullcontext if running.draws_nothing else native.freeze_randomness()
 
 
 @contextlib.contextmanager
 def isolated(
-    values: Iterable[tuple[keras.Variable, Tensor]] = (),
-    randomness: Callable[[], Any] | None = None,
+    values: Iterable[tuple[keras.Variable, Tensor]] = (), randomness: Randomness | None = None
 ) -> Iterator[Scope]:
     """Drop whatever the body assigns, adds to the losses or draws at random.
 
-    Variables read as in `values`. `randomness` is from `native.freeze_randomness`; now by default.
+    Variables read as in `values`. `randomness` is from an earlier `frozen_randomness`.
     """
-    with Scope(values) as scope, (randomness or native.freeze_randomness())():
+    with Scope(values) as scope, (randomness or frozen_randomness())():
         yield scope
 
 
 def on_the_side(model: keras.Layer, action: Callable[[], Result]) -> Result:
-    """Run `action` isolated, and without clearing the `losses` of the model's last call."""
-    results: list[Result] = []
-    # Copies, since a training pass may later update these in place.
+    """Run `action` isolated, in the middle of a training step that it must not disturb."""
+    # These are copies, since the training pass may later update the originals in place.
     state = [(variable, native.read(variable)) for variable in model.non_trainable_variables]
-    with isolated(state):
-        # The outermost layer of a call clears its `losses`, so another one takes that place.
-        _side_call(ops.zeros(()), action=lambda: results.append(action()))
-    return results[0]
+    with isolated(state), keeping_losses():
+        return action()
+
+
+def run_program(
+    program: Program,
+    function: Callable[[Structure], Structure],
+    variables: Sequence[keras.Variable],
+    arrays: Structure,
+) -> Structure:
+    """`function(arrays)` through `program`. Nested arrays go in and come out; no state changes."""
+    leaves = tree.flatten(arrays)
+    given = [position for position, leaf in enumerate(leaves) if leaf is not None]
+
+    def of_leaves(tensors: list[Tensor]) -> Structure:
+        with frozen_randomness()():
+            return function(replace_leaves(arrays, given, tensors))
+
+    with native.reading(variables):
+        result = program(of_leaves, variables, [leaves[position] for position in given])
+        return map_present(native.to_numpy, result)

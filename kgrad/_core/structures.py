@@ -1,6 +1,6 @@
 """Nested lists, tuples and dicts of tensors."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,23 @@ def float_positions(structure: Structure) -> list[int]:
 
 def floats_of(structure: Structure) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
+
+
+def present_leaves(structure: Structure) -> list[Tensor]:
+    """The leaves that are not `None`."""
+    return [leaf for leaf in tree.flatten(structure) if leaf is not None]
+
+
+def map_present(function: Callable[[Tensor], Any], structure: Structure) -> Structure:
+    """Apply `function` to each leaf that is not `None`."""
+    if not tree.is_nested(structure):  # This is much faster than the general case.
+        return None if structure is None else function(structure)
+    return tree.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
+
+
+def distinct(objects: Iterable[Any]) -> list[Any]:
+    """Each object once, by identity: variables and tensors cannot be compared for equality."""
+    return list({id(each): each for each in objects}.values())
 
 
 def widened(structure: Structure) -> Structure:

@@ -69,3 +69,9 @@ def _through(taps: list[Tap], function: Callable[..., Any], *args: Any) -> Any:
 def overrides() -> list[Tap]:
     """The open taps that change a backward pass."""
     return [tap for tap in running.taps if tap.overrides]
+
+
+def is_replaced(owner: Any, method: str) -> bool:
+    """Whether someone other than kgrad has set this method on the object itself."""
+    own = untapped(vars(owner).get(method))
+    return own is not None and getattr(own, "__func__", None) is not getattr(type(owner), method, 0)

@@ -1,7 +1,8 @@
 """Data as users hold it, turned into arrays."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +10,9 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import native
-from kgrad._core.structures import floats_of, is_list_of_numbers
+from kgrad._core.structures import floats_of, is_list_of_numbers, map_present
 from kgrad._core.types import Data, Structure
+from kgrad._data.frames import is_frame, is_pandas
 from kgrad._data.sparse import SparseRows, sparse_rows
 from kgrad._structure.inputs import declarations, declared_inputs, inputs_by_name
 
@@ -22,7 +24,7 @@ def as_arrays(model: Any, x: Data, *, lazy: bool = False) -> Structure:
     """
     declared = declared_inputs(model)
     several = isinstance(declared, dict) or len(tree.flatten(declared)) > 1
-    if hasattr(x, "columns") and several:
+    if is_frame(x) and several:
         x = {name: x[name] for name in x.columns}
     if isinstance(x, Mapping):
         wanted = inputs_by_name(declared) if declared is not None else x
@@ -46,22 +48,11 @@ def _leaves_as_arrays(value: Data, lazy: bool) -> Structure:
         return {key: _leaves_as_arrays(item, lazy) for key, item in value.items()}
     if isinstance(value, list | tuple) and not is_list_of_numbers(list(value)):
         return type(value)(_leaves_as_arrays(item, lazy) for item in value)
-    if hasattr(value, "to_numpy"):  # pandas. Keras gives a Series a column axis.
+    if hasattr(value, "to_numpy"):  # Keras gives a pandas Series a column axis.
         return value.to_numpy().reshape(len(value), *(value.shape[1:] or (1,)))
     if (rows := value if isinstance(value, SparseRows) else sparse_rows(value)) is not None:
         return rows if lazy else rows[:]
     return native.to_numpy(value) if ops.is_tensor(value) else np.asarray(value)
-
-
-def stack_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """One array, padded with zeros to the longest on every other axis."""
-    shape = np.max([part.shape[1:] for part in parts], axis=0)
-    return np.concatenate([padded_to(part, shape) for part in parts])
-
-
-def padded_to(array: np.ndarray, row_shape: Iterable[int]) -> np.ndarray:
-    missing = [(0, int(size) - have) for size, have in zip(row_shape, array.shape[1:])]
-    return np.pad(array, [(0, 0), *missing]) if any(after for _, after in missing) else array
 
 
 def warn_if_rounded(x: Structure) -> None:
@@ -78,8 +69,36 @@ def warn_if_rounded(x: Structure) -> None:
             )
 
 
-def narrowed(array: np.ndarray | None, dtype: str) -> np.ndarray | None:
-    """Floats in `dtype`, as `fit` would have them."""
-    return (
-        array.astype(dtype, copy=False) if array is not None and array.dtype.kind in "fO" else array
+def narrowed(arrays: Structure, dtype: str) -> Structure:
+    """The arrays with their floats in `dtype`, as `fit` would have them."""
+    return map_present(
+        lambda array: array.astype(dtype, copy=False) if array.dtype.kind in "fO" else array, arrays
     )
+
+
+def cast_inputs(x: Structure, dtypes: Sequence[str | None]) -> Structure:
+    """The arrays `x`, each in its dtype. A dtype of `None` leaves that one as it is."""
+
+    def cast(leaf: np.ndarray, dtype: str | None) -> np.ndarray:
+        try:
+            return leaf if leaf is None or dtype is None else leaf.astype(dtype, copy=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"`x` must hold numbers, to be read as {dtype}; encode text and fill in missing "
+                f"values first. Received an array of {leaf.dtype}: {error}"
+            ) from None
+
+    if not tree.is_nested(x):
+        return cast(x, dtypes[0])
+    return tree.pack_sequence_as(x, list(map(cast, tree.flatten(x), dtypes)))
+
+
+def as_numbers(name: str, value: Data) -> np.ndarray:
+    """An argument as one array of numbers. A Series keeps its single axis."""
+    array = np.asarray(value) if is_pandas(value) else as_arrays(None, value)
+    if is_pandas(value) and array.dtype.hasobject:  # Its columns differ in type.
+        with contextlib.suppress(TypeError, ValueError):
+            array = array.astype("float64")
+    if array is None or (array.dtype.kind not in "biuf" and "float" not in str(array.dtype)):
+        raise TypeError(f"`{name}` must hold numbers. Received: {name}={value!r:.100}")
+    return array

@@ -1,4 +1,4 @@
-"""Labelled data is matched by label."""
+"""pandas objects, which are matched by label. They are recognised without importing pandas."""
 
 import dataclasses
 from collections.abc import Collection, Hashable, Mapping
@@ -9,9 +9,18 @@ import numpy as np
 from kgrad._core.types import Data, Structure
 
 
+def is_pandas(value: Data) -> bool:
+    """Whether it is a DataFrame or a Series."""
+    return hasattr(value, "iloc")
+
+
+def is_frame(value: Data) -> bool:
+    return hasattr(value, "columns")
+
+
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """Those of `x`, if it is a DataFrame."""
+    """The labels of the columns and rows of `x`, if it has any."""
 
     columns: list[Hashable] | None = None
     #: A pandas index.
@@ -19,9 +28,9 @@ class Labels:
 
     @classmethod
     def of(cls, x: Data, *, whole: bool = True) -> Self:
-        if not hasattr(x, "iloc"):
+        if not is_pandas(x):
             return cls()
-        return cls(list(x.columns) if hasattr(x, "columns") else None, x.index if whole else None)
+        return cls(list(x.columns) if is_frame(x) else None, x.index if whole else None)
 
     @property
     def names(self) -> list[str] | None:
@@ -29,33 +38,29 @@ class Labels:
 
     def in_order(self, name: str, frame: Data) -> Data:
         """A DataFrame with the columns of `x`. Anything else is left as it is."""
-        if (
-            self.columns is None
-            or not hasattr(frame, "columns")
-            or list(frame.columns) == self.columns
-        ):
+        if self.columns is None or not is_frame(frame) or list(frame.columns) == self.columns:
             return frame
         self._require_columns(name, frame.columns)
         return frame[self.columns]
 
     def rows_in_order(self, value: Data) -> Data:
         """If `value` is labelled with the very rows of `x`, in the order of those."""
-        if self.index is None or not hasattr(value, "iloc") or value.index.equals(self.index):
+        if self.index is None or not is_pandas(value) or value.index.equals(self.index):
             return value
         same = len(value) == len(self.index) and value.index.is_unique and self.index.is_unique
         return value.loc[self.index] if same and self.index.isin(value.index).all() else value
 
     def align(self, name: str, value: Data, like: Structure) -> Structure:
         """An argument that is shaped like the inputs, `like`, with its labels resolved."""
-        is_frame, is_series = hasattr(value, "columns"), hasattr(value, "iloc") and value.ndim == 1
+        is_series = is_pandas(value) and value.ndim == 1
         keys = list(like) if isinstance(like, dict) else self.columns
         if is_series and keys and not (len(keys) == 1 and keys[0] not in value.index):
             # A Series with no labels of its own has only positions.
             if _is_labelled(value.index) or set(keys) == set(value.index):
                 value = value.to_dict()
-        elif is_frame and isinstance(like, dict):
+        elif is_frame(value) and isinstance(like, dict):
             value = {key: self.rows_in_order(value[key]).to_numpy() for key in value.columns}
-        elif is_frame:
+        elif is_frame(value):
             labelled = _is_labelled(value.columns) or set(keys or ()) == set(value.columns)
             return self.rows_in_order(self.in_order(f"`{name}`", value) if labelled else value)
         if not isinstance(value, Mapping) or keys is None:

@@ -5,15 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops, tree
 
-from kgrad._backend import native
-from kgrad._core.state import isolated
 from kgrad._core.structures import is_list_of_numbers
 from kgrad._core.types import Data, Structure
-from kgrad._data.arrays import as_arrays
-from kgrad._data.sparse import is_ragged
 from kgrad._structure.inputs import declared_inputs
 
 _INFINITE_CARDINALITY = -1
@@ -68,34 +63,6 @@ def unpacked(model: keras.Layer, stream: Data, element: Structure) -> tuple[Data
     return keras.utils.unpack_x_y_sample_weight(
         element if isinstance(element, tuple) else (element,)
     )
-
-
-def row_by_row_if_ragged(model: keras.Layer, x: Data) -> Iterator[Structure] | None:
-    """Ragged data is padded with zeros, unless the model takes it as it is and then differs."""
-    if not isinstance(x, Mapping | list | tuple) and not is_ragged(x):
-        return None
-    ragged = [leaf for leaf in tree.flatten(x) if is_ragged(leaf)]
-    if not ragged or not ops.is_tensor(ragged[0]):
-        return None
-
-    def rows(start: int, stop: int) -> Structure:
-        return tree.map_structure(lambda leaf: leaf[start:stop], x)
-
-    lengths = native.to_numpy(ragged[0].row_lengths())
-    shortest = int(np.argmin(np.where(lengths > 0, lengths, lengths.max())))
-    padded = tree.map_structure(
-        lambda leaf: leaf[shortest : shortest + 1], as_arrays(model, x, lazy=True)
-    )
-    try:
-        with isolated():
-            as_it_is = as_arrays(None, model(rows(shortest, shortest + 1), training=False))
-    except Exception:  # Most layers take no ragged tensor.
-        return None
-    with isolated():
-        pairs = zip(tree.flatten(as_it_is), tree.flatten(model(padded, training=False)))
-    if all(a.shape == b.shape and np.allclose(a, native.to_numpy(b), 1e-5, 0) for a, b in pairs):
-        return None
-    return ((rows(row, row + 1),) for row in range(len(lengths)))
 
 
 def has_targets(model: keras.Layer, stream: Data) -> tuple[Data, bool]:

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kgrad._settings.extras import require_extra
+
 #: `matplotlib.axes.Axes`, which cannot be named without importing matplotlib.
 Axes: TypeAlias = Any
 
@@ -58,14 +60,7 @@ def _limit(values: np.ndarray) -> float:
 
 
 def pyplot() -> Any:
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError(
-            "Plotting needs matplotlib, from kgrad's `plot` extra. Install it with "
-            "`pip install matplotlib`."
-        ) from error
-    return plt
+    return require_extra("matplotlib.pyplot", "plot", "Plotting")
 
 
 def new_axes(ax: Axes | None, size: tuple[float, float]) -> tuple[Any, Axes]:

@@ -1,6 +1,5 @@
 """Arguments that have a value for each row."""
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from keras import tree
 
 from kgrad._core.structures import match_leaves
 from kgrad._core.types import Structure
-from kgrad._data.arrays import as_arrays
+from kgrad._data.arrays import as_numbers
 from kgrad._engine.shapes import RowSpec
 
 
@@ -36,7 +35,9 @@ class PerRow:
         for part, spec in zip(match_leaves(name, value, like, what), tree.flatten(like)):
             if spec is None:
                 continue
-            array, rank = _as_array(name, part, spec), len(spec.shape)
+            array, rank = as_numbers(name, part), len(spec.shape)
+            if spec.shape == (1,) and array.ndim == 1:  # As in `x`, a column needs no last axis.
+                array = array[:, None]
             per_channel = (
                 array.ndim == 1 < rank and array.shape == spec.shape[spec.channel_axis :][:1]
             )
@@ -96,17 +97,6 @@ def _fits(given: tuple[int, ...], row: tuple[int, ...], rows: int | None) -> boo
     return given == row or (
         rows is None and len(given) == len(row) and all(map(operator.ge, given, row))
     )
-
-
-def _as_array(name: str, value: Structure, spec: RowSpec) -> np.ndarray:
-    array = as_arrays(None, value) if not hasattr(value, "to_numpy") else np.asarray(value)
-    if array is not None and array.dtype.hasobject and hasattr(value, "to_numpy"):  # Mixed columns.
-        with contextlib.suppress(TypeError, ValueError):
-            array = array.astype("float64")
-    if array is None or (array.dtype.kind not in "biuf" and "float" not in str(array.dtype)):
-        raise TypeError(f"`{name}` must hold numbers. Received: {name}={value!r:.100}")
-    # As for `x`, a column may come without its last axis.
-    return array[:, None] if spec.shape == (1,) and array.ndim == 1 else array
 
 
 def _is_per_channel(array: np.ndarray, spec: RowSpec) -> bool:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import layers, tree
 
-from kgrad._analysis.samples import rows_to_look_at
-from kgrad._core.structures import leaf_names
+from kgrad._core.structures import leaf_names, present_leaves
 from kgrad._core.types import Structure
 from kgrad._engine.query import Query
 from kgrad._operators.columns import require_feature_names
@@ -22,7 +21,7 @@ def feature_names(query: Query) -> list[list[str]]:
 
     A leaf with no derivative gets one name.
     """
-    specs, columns = tree.flatten(query.survey.point), query.source.labels.names
+    specs, columns = tree.flatten(query.shapes.point), query.source.labels.names
     leaves = query.function.point_names(query.source.first)
     if (
         columns
@@ -32,9 +31,9 @@ def feature_names(query: Query) -> list[list[str]]:
     ):
         return [columns]
     if len(leaves) != len(specs):
-        leaves = leaf_names(query.survey.point, leaves[0])
+        leaves = leaf_names(query.shapes.point, leaves[0])
     elif (
-        len(specs) == 1 and query.function.wrt is None and not isinstance(query.survey.point, dict)
+        len(specs) == 1 and query.function.wrt is None and not isinstance(query.shapes.point, dict)
     ):
         if columns and len(columns) == specs[0].size:
             return [columns]
@@ -44,7 +43,7 @@ def feature_names(query: Query) -> list[list[str]]:
 
 def entry_names(query: Query, given: Sequence[str] | None) -> list[str]:
     """A name for each entry that has a derivative: the `given` ones, or else their own."""
-    pairs = zip(tree.flatten(query.survey.point), feature_names(query))
+    pairs = zip(tree.flatten(query.shapes.point), feature_names(query))
     own = [name for spec, group in pairs if spec is not None for name in group]
     return require_feature_names(given, len(own)) or own
 
@@ -70,13 +69,13 @@ def warn_of_id_columns(
     position = query.function.input_position(query.source.first)
     leaves = tree.flatten(query.source.first)
     leaves = leaves if position is None else [leaves[position]]
-    triples = zip(leaves, feature_names(query), tree.flatten(query.survey.point))
+    triples = zip(leaves, feature_names(query), tree.flatten(query.shapes.point))
     found: list[str] = []
     start = 0
     for (leaf, names, _), flags in zip((each for each in triples if each[2] is not None), moved):
         names, start = list(given[start : start + flags.size]) or names, start + flags.size
         if leaf.ndim == 2 and flags.shape == leaf.shape[1:]:
-            rows = leaf[: rows_to_look_at(leaf)].astype("float64")
+            rows = leaf[: max(2, min(256, 2**20 // leaf.shape[1]))].astype("float64")
             suspect = (
                 ~flags
                 & (rows == rows.round()).all(axis=0)
@@ -93,6 +92,6 @@ def warn_of_id_columns(
 
 def check_id_columns(query: Query, gradients: Structure) -> None:
     """`warn_of_id_columns` for a result that is shaped like the point."""
-    leaves = [leaf for leaf in tree.flatten(gradients) if leaf is not None]
+    leaves = present_leaves(gradients)
     if any(leaf.ndim == 2 and not leaf[0].all() for leaf in leaves):
         warn_of_id_columns(query, [leaf.any(axis=0) for leaf in leaves])

@@ -1,114 +1,161 @@
-"""The one loop that takes batches through a compiled program."""
+"""The one loop that takes a query's batches through compiled programs."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
-from keras import tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
-from kgrad._backend.keras_internals import Scope
-from kgrad._core.structures import replace_leaves
+from kgrad._backend.keras_internals import Scope, keeping_losses
+from kgrad._backend.shared_setting import replaced
+from kgrad._core.passes import running
+from kgrad._core.state import run_program
+from kgrad._core.structures import layout_of
 from kgrad._core.types import Structure
+from kgrad._data.arrays import narrowed
+from kgrad._data.rows import count_rows, resize_rows, slice_rows
+from kgrad._engine.arguments import PerRow
+from kgrad._engine.batching import padded_sizes, rows_per_batch
 from kgrad._engine.progress import Progress
-from kgrad._engine.source import resize_rows
+from kgrad._engine.query import Batch, Query
+from kgrad._structure.layer_tree import all_layers
+
+#: Values for each row: given, or made from a batch's inputs and the number of its first row.
+Argument: TypeAlias = PerRow | Callable[[Structure, int], Structure]
+#: Variables with the values that the earlier batches left in them.
+State: TypeAlias = Sequence[tuple[keras.Variable, np.ndarray]]
 
 
-class Batch(NamedTuple):
-    """Arrays on the host, and the same as tensors in a kernel."""
+class Kernel(NamedTuple):
+    """What a program computes: `function(query, batch, *arguments)`, on tensors.
 
-    x: Structure
-    #: The target's index for each row, if it is an index.
-    indices: Tensor | None = None
-    #: Whatever else has a value for each row, such as an upstream or the targets of a loss.
-    argument: Structure = None
-    #: What has no rows, and may change between runs of one batch.
-    shared: Structure = None
+    A kernel is the key of its own program. So `function` is defined at the top of a module, where
+    it can close over nothing, and the `arguments` are plain values.
+    """
 
+    function: Callable[..., Structure]
+    arguments: tuple[Hashable, ...] = ()
 
-#: What a program computes.
-Kernel: TypeAlias = Callable[[Batch], Structure]
+    def __call__(self, *given: Any) -> Structure:
+        return self.function(*given, *self.arguments)
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """One batch, ready to run."""
+class Step(NamedTuple):
+    """One batch, ready to go through any kernel."""
 
-    program: Program
-    kernel: Kernel
-    variables: Sequence[keras.Variable]
+    query: Query
     batch: Batch
     #: The number of its first row.
     start: int
+    #: The number of real rows. After them the batch may be padded.
     rows: int
-    #: The number of rows that the kernel sees.
-    padded_rows: int
-    #: Variables that are to read as the earlier batches left them.
-    state: Sequence[tuple[keras.Variable, np.ndarray]] = ()
+    state: State = ()
 
-    @classmethod
-    def whole(
-        cls, program: Program, kernel: Kernel, variables: Sequence[keras.Variable], batch: Batch
-    ) -> Self:
-        """A batch on its own, with no padding."""
-        rows = next(len(leaf) for leaf in tree.flatten(batch.x) if leaf is not None)
-        return cls(program, kernel, variables, batch, 0, rows, rows)
+    @property
+    def padded_rows(self) -> int:
+        return count_rows(self.batch.x)
 
-    def run(self, *shared: np.ndarray | None) -> Structure:
-        """The kernel's result as NumPy arrays, without the rows of the padding."""
-        layout = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
-        leaves = tree.flatten(layout)
-        given = [position for position, leaf in enumerate(leaves) if leaf is not None]
+    def real_rows(self) -> np.ndarray:
+        """A 1 for each real row, and a 0 for each row of padding."""
+        return (np.arange(self.padded_rows) < self.rows).astype(self.query.dtype)
 
-        def of_leaves(tensors: list[Tensor]) -> Structure:
-            *parts, values = replace_leaves(layout, given, tensors)
-            with Scope(zip((variable for variable, _ in self.state), values)):
-                return self.kernel(Batch(*parts))
+    def run(self, kernel: Kernel, *shared: np.ndarray | None) -> Structure:
+        """The result of a kernel that gives a value for each row, without the padding."""
+        result = self.run_whole(kernel, *shared)
+        return result if self.padded_rows == self.rows else slice_rows(result, 0, self.rows)
 
-        result = self.program(of_leaves, self.variables, [leaves[position] for position in given])
-        return (
-            tree.map_structure(self._to_host, result)
-            if tree.is_nested(result)
-            else self._to_host(result)
+    def run_whole(self, kernel: Kernel, *shared: np.ndarray | None) -> Structure:
+        """The kernel's result as it is. The kernel finds `shared` in its batch."""
+        query, jit_compile = self.query, self.query.batching.jit_compile
+
+        def compute(tensors: Structure) -> Structure:
+            *parts, values = tensors
+            if native.compiles and not query.is_current():
+                query.analysis.cache.expire()  # This program is not what its key says.
+            with Scope(zip((variable for variable, _ in self.state), values)), keeping_losses():
+                return kernel(query, Batch(*parts))
+
+        program = query.cache.programs.get(
+            (query.key, kernel, jit_compile), lambda: program_for(query.model, jit_compile)
         )
+        arrays = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
+        with replaced(running, "draws_nothing", query.is_stock):
+            result = run_program(program, compute, query.shapes.variables, arrays)
+        query.analysis.cache.note_run()
+        return result
 
-    def _to_host(self, tensor: Tensor | None) -> np.ndarray | None:
-        if tensor is None:
-            return None
-        array = native.to_numpy(tensor)
-        return array[: self.rows] if self.padded_rows > self.rows else array
+
+def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program:
+    """With "auto" the back end chooses whether to use XLA, if all the layers allow it."""
+    if jit_compile != "auto":
+        return native.program(bool(jit_compile))
+    return native.program(None if all(layer.supports_jit for layer in all_layers(model)) else False)
 
 
-def steps_through(
-    program: Program,
+def steps_of(
+    query: Query,
     kernel: Kernel,
-    variables: Sequence[keras.Variable],
-    batches: Iterable[Batch],
+    capacity: int,
+    argument: Argument | None = None,
     *,
-    sizes: Callable[[Batch, int, int], Iterable[int]] | None = None,
-    progress: Progress | None = None,
+    width: int = 1,
+    edit: Callable[[Batch], Batch] | None = None,
 ) -> Iterator[Step]:
-    """A step for each batch, or for each part of it, padded to `sizes(batch, rows, start)`."""
-    start = 0
-    for batch in batches:
-        rows, done = next(leaf.shape[0] for leaf in tree.flatten(batch.x) if leaf is not None), 0
-        for size in [rows] if sizes is None else sizes(batch, rows, start):
-            part, count = batch, min(size, rows - done)
-            if size != rows:
-                part = Batch(*(_resized(each, done, size) for each in batch))
-            yield Step(program, kernel, variables, part, start + done, count, size)
-            done += count
+    """Go through the data at most `capacity` rows at a time, each of which costs `width` passes.
+
+    The batches get sizes that `kernel` is compiled for already. `edit` changes each one first.
+    """
+    size, known_rows, start = rows_per_batch(query, capacity), query.source.rows, 0
+    progress = Progress(query.batching.verbose, known_rows and size and -(-known_rows // size))
+    with native.reading(query.analysis.carried):
+        state: State = [(variable, variable.numpy()) for variable in query.analysis.carried]
+    for batch in _batches(query, size, argument):
+        batch, done = batch if edit is None else edit(batch), 0
+        key = query.key, kernel, query.batching.jit_compile, layout_of(batch.x)
+        compiled, rows = query.cache.programs.get(key, set[int]), count_rows(batch.x)
+        for padded in padded_sizes(query, compiled, batch.x, start, capacity, width):
+            part = (
+                batch if padded == rows else Batch(*(resize_rows(e, padded, done) for e in batch))
+            )
+            step = Step(query, part, start + done, min(padded, rows - done), state)
+            yield step
+            done += step.rows
+            if state:
+                state = list(zip(query.analysis.carried, step.run_whole(Kernel(_state_after))))
         start += rows
-        if progress is not None:
-            progress.advance()
-    if progress is not None:
-        progress.finish()
+        progress.advance()
+    progress.finish()
 
 
-def _resized(arrays: Structure, start: int, rows: int) -> Structure:
-    if tree.is_nested(arrays):
-        return tree.map_structure(lambda leaf: _resized(leaf, start, rows), arrays)
-    return None if arrays is None else resize_rows(arrays[start:], rows)
+def results_of(
+    query: Query, kernel: Kernel, capacity: int, argument: Argument | None = None, width: int = 1
+) -> Iterator[Structure]:
+    """The kernel's result for each batch."""
+    return (step.run(kernel) for step in steps_of(query, kernel, capacity, argument, width=width))
+
+
+def _state_after(query: Query, batch: Batch) -> list[Tensor]:
+    """The state in which this batch leaves the model, as in `predict`."""
+    query.function.run(batch.x)
+    return [variable.value for variable in query.analysis.carried]
+
+
+def _batches(query: Query, size: int | None, argument: Argument | None) -> Iterator[Batch]:
+    start, indices = 0, query.indices
+    for x, values in query.source.batches(size):
+        count, x = count_rows(x), query.analysis.cast(x)
+        if values is not None:
+            values = narrowed(values, query.dtype)
+        elif isinstance(argument, PerRow):
+            shapes = query.shapes_of(x)
+            specs = [shapes.output] if argument.like_output else shapes.point_specs
+            values = argument.take(start, count, query.dtype, [spec.shape for spec in specs])
+        elif argument is not None:
+            values = argument(x, start)
+        yield Batch(x, indices and indices.take(start, count, "int32", [()])[0], values)
+        start += count
+    for given in (indices, argument):
+        if isinstance(given, PerRow):
+            given.require_used_up(start)

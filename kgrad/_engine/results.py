@@ -1,16 +1,29 @@
 """Results that grow by rows."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from keras import tree
 
 from kgrad._core.types import Structure
-from kgrad._data.arrays import padded_to
+from kgrad._data.rows import padded_to
+from kgrad._engine import memory
+from kgrad._engine.query import Query
 
 
-class Collector:
+def collect(query: Query, what: str, results: Iterator[Any], numbers_per_row: int) -> Structure:
+    """The `results` of all batches as whole arrays. `what` names them in messages."""
+    memory.require_room(what, query.source.expected_rows, numbers_per_row)
+    collector = _Collector(query.source.rows)
+    for result in results:
+        collector.add(result)
+        query.source.check_growth(collector.nbytes)
+    return collector.result(what)
+
+
+class _Collector:
     """Gathers batches of results into whole arrays, without ever holding a second copy."""
 
     def __init__(self, rows: int | None) -> None:

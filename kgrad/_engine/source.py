@@ -1,18 +1,20 @@
 """Whatever `model.predict` takes, read as batches of NumPy arrays."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
-import numpy as np
 from keras import tree
 
+from kgrad._analysis.ragged import rows_unless_padded
 from kgrad._core.structures import describe, layout_of
 from kgrad._core.types import Data, Structure
-from kgrad._data.arrays import as_arrays, stack_rows
+from kgrad._data.arrays import as_arrays
 from kgrad._data.frames import Labels
-from kgrad._data.preprocessing import for_inputs, tokenized, tokenizes
-from kgrad._data.streams import elements, endless_error, is_stream, row_by_row_if_ragged, unpacked
+from kgrad._data.preprocessing import for_inputs
+from kgrad._data.reading import read_batch, tokenizes
+from kgrad._data.rows import count_rows, has_rows, join_rows, require_same_rows, slice_rows
+from kgrad._data.streams import elements, endless_error, is_stream, unpacked
 from kgrad._structure.inputs import check_shapes
 
 #: A stream of unknown length that passes either of these is taken to be endless.
@@ -37,7 +39,7 @@ class Source:
         self.rows: int | None = None
         #: Whether nothing says that the stream will end.
         self.open_ended = False
-        count, stream = None, x if is_stream(x) else row_by_row_if_ragged(model, x)
+        count, stream = None, x if is_stream(x) else rows_unless_padded(model, x)
         self.is_stream = stream is not None
         if self.is_stream:
             iterator, count = elements(stream, steps)
@@ -55,12 +57,11 @@ class Source:
             raise ValueError(f"`x` is empty; pass at least one row. Received: x={x!r:.100}")
         self.labels = Labels.of(first, whole=not self.is_stream)
         #: The first batch of a stream, or all of the rows.
-        self.first, self.first_targets = self._arrays(first, *map(self.labels.rows_in_order, rest))
+        self.first, self.first_targets = self._arrays(first, *rest)
         self.is_text = tokenizes(model, first, preprocess)
         if not self.is_text:
             self.model = for_inputs(model, self.first, preprocess)
-        first_rows = count_rows(self.first)
-        if not first_rows:
+        if not (first_rows := count_rows(self.first)):
             raise ValueError(
                 f"`x` is empty; pass at least one row. Received: {describe(self.first)}"
             )
@@ -116,7 +117,7 @@ class Source:
     ) -> Iterator[tuple[Data, Data, Data]]:
         for element in iterator:
             x, *targets = unpacked(self.model, stream, element)
-            if (by_row := row_by_row_if_ragged(self.model, x)) is None:
+            if (by_row := rows_unless_padded(self.model, x)) is None:
                 yield x, *targets
             else:
                 for at, (row,) in enumerate(by_row):
@@ -125,12 +126,11 @@ class Source:
     def _arrays(self, x: Data, y: Data, sample_weight: Data) -> tuple[Structure, Structure]:
         if not self._has_targets:
             y = sample_weight = None
-        if tokenizes(self.model, x, self._preprocess):
-            x, y, sample_weight = tokenized(self.model, x, y, sample_weight)
-        x = as_arrays(self.model, x, lazy=True)
+        arrays = read_batch(self.model, x, y, sample_weight, preprocess=self._preprocess, lazy=True)
+        x, targets = arrays[0], arrays[1:]
+        require_same_rows(x)
         if not self._has_targets:
             return x, None
-        targets = tuple(as_arrays(None, each, lazy=True) for each in (y, sample_weight))
         if not has_rows([x, targets]):
             raise ValueError(
                 "`y` and `sample_weight` must have one entry per row of `x`. Received: "
@@ -161,42 +161,3 @@ class Source:
         except ValueError:
             return False
         return ranks[0] == ranks[1]
-
-
-def count_rows(arrays: Structure) -> int:
-    shapes = [leaf.shape for leaf in tree.flatten(arrays) if leaf is not None]
-    if not all(shapes) or len({shape[0] for shape in shapes}) > 1:
-        raise ValueError(
-            "Every array in `x` must have the same number of rows on its first axis; pass one "
-            "example as `x[None]`. For an input that is not per row, such as a list of edges, "
-            f"use `kgrad.ops`. Received shapes: {shapes}"
-        )
-    return shapes[0][0] if shapes else 0
-
-
-def has_rows(arrays: Structure) -> bool:
-    """Whether all have the same number of rows."""
-    return len({leaf.shape[:1] for leaf in tree.flatten(arrays) if leaf is not None}) == 1
-
-
-def resize_rows(array: np.ndarray | None, rows: int) -> np.ndarray | None:
-    """The first `rows` rows, with the last one repeated if there are too few."""
-    if array is None or len(array) >= rows:
-        return None if array is None else array[:rows]
-    return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
-
-
-def slice_rows(arrays: Structure, start: int, stop: int) -> Structure:
-    if arrays is None or isinstance(arrays, np.ndarray):
-        return None if arrays is None else arrays[start:stop]
-    if type(arrays) is tuple:
-        return tuple(slice_rows(each, start, stop) for each in arrays)
-    return tree.map_structure(lambda leaf: None if leaf is None else leaf[start:stop], arrays)
-
-
-def join_rows(pieces: Sequence[Structure]) -> Structure:
-    if len(pieces) == 1:
-        return pieces[0]
-    return tree.map_structure(
-        lambda *parts: None if parts[0] is None else stack_rows(parts), *pieces
-    )

@@ -7,20 +7,23 @@ from typing import NamedTuple
 import keras
 from keras import ops, tree
 
+from kgrad._analysis.analysis import analyse_data, at_present_zeros
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._core.passes import tracing
 from kgrad._core.structures import layout_of, replace_leaves, widened
 from kgrad._core.types import Structure
-from kgrad._data.preprocessing import Preprocessed
-from kgrad._engine.shapes import intake_of, take_survey
+from kgrad._data.preprocessing import Preprocessed, for_inputs
+from kgrad._engine.shapes import measure_shapes
 from kgrad._export.attributions import ATTRIBUTIONS
 from kgrad._export.signature import examples_of
 from kgrad._function.model_function import ModelFunction
+from kgrad._function.selection import Selection
 from kgrad._operators.columns import Columns, columns_by_derivative
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import OPERATORS, derive
+from kgrad._structure.layer_tree import require_layer
 
 DERIVATIVES = [name for name in OPERATORS if name != "value"] + list(ATTRIBUTIONS)
 
@@ -34,7 +37,7 @@ class Endpoint(NamedTuple):
 
 def endpoints_of(
     model: keras.Model,
-    function: ModelFunction,
+    selection: Selection,
     signature: Structure,
     names: Sequence[str],
     columns: Columns,
@@ -43,18 +46,16 @@ def endpoints_of(
     """`serve`, and then an endpoint for each of the derivatives in `names`."""
     chosen = columns_by_derivative(columns, names, warn=True)
     example = examples_of(signature, 32)
-    intake = intake_of(function.model, example)
-    function = function.knowing(intake.behaviour, model)
+    inner = for_inputs(require_layer(model), example, selection.preprocess)
+    function = ModelFunction.of(model, at_present_zeros(analyse_data(inner, example)), selection)
     plain = [name for name in names if name in OPERATORS]
     with tracing() as trace:
-        survey = take_survey(function, example, intake, of_weights=not plain)
+        shapes = measure_shapes(function, example, of_weights=not plain)
     _require_no_python(function.model, trace.calls_host)
-    function.target.check_range((None, *survey.output.shape))
-    point, longer = survey.point, examples_of(signature, 64)
+    function.target.check_range((None, *shapes.output.shape))
+    point, longer = shapes.point, examples_of(signature, 64)
     if any(OPERATORS[name].direction for name in plain) and layout_of(longer) != layout_of(example):
-        point = tree.map_structure(
-            _common_sizes, point, take_survey(function, longer, intake).point
-        )
+        point = tree.map_structure(_common_sizes, point, measure_shapes(function, longer).point)
 
     def forward(x: Structure) -> Structure:
         outputs = function.model(x, training=False)
@@ -73,7 +74,7 @@ def endpoints_of(
 
 
 def _point(function: ModelFunction, x: Structure) -> Structure:
-    """As in the survey, half-precision inputs are differentiated in float32."""
+    """As in a query, half-precision inputs are differentiated in float32."""
     is_raw = isinstance(function.model, Preprocessed)
     return as_tensors(function.model, widened(x)) if is_raw else widened(x)
 

@@ -9,15 +9,14 @@ import keras
 
 from kgrad._backend import NAME
 from kgrad._core.types import TargetLike, Wrt
-from kgrad._data.preprocessing import for_inputs, setting_for
 from kgrad._export.endpoints import DERIVATIVES, endpoints_of
 from kgrad._export.saved_model import write_saved_model
-from kgrad._export.signature import examples_of, input_specs
-from kgrad._function.model_function import ModelFunction
+from kgrad._export.signature import input_specs
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import Columns, numbered, require_feature_names
 from kgrad._settings.arguments import require_count, require_names
 from kgrad._structure.layer_tree import require_built, require_honest_precision, require_layer
+from kgrad._structure.tasks import setting_for
 
 _BACKENDS = {
     "tf_saved_model": ("tensorflow", "jax"),
@@ -83,11 +82,8 @@ def export(
     require_honest_precision(inner)
     require_built(inner)
     signature = input_specs(inner, input_signature, raw=bool(selection.preprocess))
-    function = ModelFunction(
-        for_inputs(inner, examples_of(signature, 32), selection.preprocess), selection
-    )
     columns = numbered(columns, require_feature_names(feature_names))
-    endpoints = endpoints_of(model, function, signature, names, columns, steps)
+    endpoints = endpoints_of(model, selection, signature, names, columns, steps)
     write(inner, endpoints, verbose=verbose)
 
 

@@ -8,8 +8,8 @@ from keras import tree
 
 from kgrad._analysis.samples import PROBE_ROWS, rows_like
 from kgrad._core.types import Structure
-from kgrad._data.preprocessing import preprocessor_of, tokenizer_of
 from kgrad._structure.inputs import declared_inputs, float_dtype
+from kgrad._structure.tasks import preprocessor_of, tokenizer_of
 
 
 def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) -> Structure:

@@ -21,7 +21,7 @@ from kgrad._export.lowering.rewriting import lower, trace
 from kgrad._export.signature import examples_of
 from kgrad._operators.table import OPERATORS
 from kgrad._settings.extras import require_extra
-from kgrad._structure.layer_tree import places
+from kgrad._structure.layer_tree import layer_sites
 
 
 class SingleFile:
@@ -58,7 +58,7 @@ class SingleFile:
 
         try:
             problem = disagreement(self._format.load(content), live, dict(zip(inputs, examples)))
-        except Exception as error:  # Each runtime has classes of its own.
+        except Exception as error:  # Each runtime has its own classes. Any of them is a refusal.
             raise self._refusal(f"the file does not run ({str(error)[:300]})") from error
         if problem:
             raise self._refusal(problem)
@@ -131,5 +131,5 @@ def _plain(name: str) -> str:
 def _layer_of(model: keras.Model, op_name: str) -> str:
     """An op is named after the layers that it is in, each with a number added."""
     scopes = {re.sub(r"_\d+$", "", scope) for scope in op_name.split("/")}
-    inside = [place.path for place in places(model) if place.layer.name in scopes]
+    inside = [site.path for site in layer_sites(model) if site.layer.name in scopes]
     return f", which layer '{max(inside, key=len)}' needs" if inside else ""

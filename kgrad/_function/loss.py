@@ -4,24 +4,41 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 import keras
 from keras import ops, tree
 
+from kgrad._analysis.cache import Cache, function_key
+from kgrad._analysis.samples import PROBE_ROWS, sample_rows
+from kgrad._analysis.verdicts import Head, Rows, Verdict, require_own_rows
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import LossTerm, compiled_loss_terms, shallow_copy
+from kgrad._backend.keras_internals import (
+    REGULARIZATION_LOSSES,
+    LossTerm,
+    Scope,
+    compiled_loss,
+    compiled_loss_arguments,
+    compiled_loss_terms,
+    shallow_copy,
+)
 from kgrad._core.calling import trains_in_fit
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import Tap
 from kgrad._core.plain_layers import unfused
-from kgrad._core.structures import floats_of
-from kgrad._core.tensors import is_float, sum_rows
+from kgrad._core.structures import floats_of, layout_of, present_leaves, to_tensors, widened
+from kgrad._core.taps import tapped
+from kgrad._core.tensors import at_least_float32, is_float, sum_rows
 from kgrad._core.types import LossLike, Structure, TensorFunction
-from kgrad._function.heads import Head
+from kgrad._data.arrays import narrowed
+from kgrad._data.preprocessing import targets_for
 from kgrad._function.model_function import ForwardPass, ModelFunction
-from kgrad._structure.layer_tree import all_layers
+from kgrad._structure.inputs import float_dtype
+from kgrad._structure.layer_tree import all_layers, forward_model, unwrap
 from kgrad._structure.outputs import per_output
+from kgrad._structure.stock import loss_keeps_rows
 
 
 def total_loss(
@@ -37,22 +54,66 @@ def total_loss(
 
     The outputs go through `edit` on their way to the loss.
     """
-    takes_mode = "training" in inspect.signature(model.compute_loss).parameters
     with getattr(model, "_kgrad_step", contextlib.nullcontext)(), unfused(all_layers(model)):
         y_pred = edit(model(x, training=training and trains_in_fit(model)))
-        mode = {"training": training} if takes_mode else {}
-        value = model.compute_loss(x, y, y_pred, sample_weight, **mode)
-    return ops.sum(value) * native.replica_count()
+        return _compute_loss(model, x, y, y_pred, sample_weight, training)
+
+
+def _compute_loss(model: keras.Model, *arguments: Structure) -> Tensor:
+    """The last of the `arguments` is `training`, which an override need not take."""
+    takes_mode = "training" in inspect.signature(model.compute_loss).parameters
+    mode = {"training": arguments[-1]} if takes_mode else {}
+    return ops.sum(model.compute_loss(*arguments[:-1], **mode)) * native.replica_count()
 
 
 @dataclasses.dataclass(frozen=True)
 class DataLoss:
-    """An example's own loss is what Keras computes for a batch of that example alone."""
+    """A loss without regularizers. An example's own is that of a batch of that example alone."""
 
-    y: Structure
-    #: A loss as `compile` takes it, or a model, for the one that it was compiled with.
-    loss: LossLike
+    #: A loss as `compile` takes it, if the user gave one.
+    given: LossLike = None
+    #: Or else what `compile` made. It is taken once, so that compiling again does not change it.
+    compiled: keras.Loss | None = None
+    #: The model, if its own `compute_loss` takes the place of the compiled loss.
+    owner: keras.Model | None = None
+    x: Structure = None
+    y: Structure = None
     sample_weight: Structure = None
+
+    @classmethod
+    def of(cls, model: keras.Layer, given: LossLike = None) -> Self:
+        """The loss that is `given`, or else that of the model as the user passed it."""
+        if given is not None:
+            return cls(given)
+        for owner in (model, forward_model(unwrap(model))):
+            home = getattr(getattr(owner, "compute_loss", None), "__module__", "keras.")
+            if not home.startswith(("keras.", "kgrad.")):
+                return cls(compiled=compiled_loss(owner), owner=owner)
+            if compiled_loss(owner) is not None:
+                return cls(compiled=compiled_loss(owner))
+        raise ValueError(f"Model '{model.name}' has no loss. Compile it with one, or pass `loss`.")
+
+    def on(self, x: Structure, y: Structure, sample_weight: Structure) -> Self:
+        """The same loss for this batch. Only a model's own `compute_loss` reads `x`."""
+        return dataclasses.replace(self, x=x, y=y, sample_weight=sample_weight)
+
+    def key(self, model: keras.Layer) -> Hashable | None:
+        """Identifies what the loss computes. `None` if that cannot be seen."""
+        return function_key((self.given is None, self.owner is None, self._arguments), model)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is made of Keras's own losses, which treat each row apart."""
+        return self.owner is None and all(map(loss_keeps_rows, present_leaves(self._arguments[0])))
+
+    def rows(self, function: ModelFunction) -> Verdict[Rows]:
+        """What an example's loss depends on, given the outputs. `y` may be arrays or tensors."""
+        if self.is_stock:
+            return Verdict(Rows.INDEPENDENT, "the loss is a stock one")
+        code, analysis = self.key(function.model), function.analysis
+        key = DataLoss, function.key, code, layout_of([self.y, self.sample_weight])
+        store = (Cache() if code is None else function.cache).conclusions
+        return store.get(key, lambda: self._probe(function, analysis.fixed_rows or PROBE_ROWS))
 
     def per_example(self, function: ModelFunction, outputs: Structure) -> Tensor:
         """`(batch,)`: over all outputs with their loss weights, or the one that `output` names."""
@@ -65,23 +126,32 @@ class DataLoss:
         self, function: ModelFunction, outputs: Structure
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each loss, each row's share of its sum, and of what a mean divides that by."""
+        output = function.selection.output
+        if self.owner is not None and output is not None:
+            raise ValueError(
+                f"Model '{self.owner.name}' has its own `compute_loss`, which cannot be split by "
+                f"output. Pass `loss`, or leave `output` out. Received: output={output!r}"
+            )
+        if self.owner is not None:
+            ones = ops.ones_like(sum_rows(at_least_float32(floats_of(outputs)[0])))
+            return [(self._own_loss(outputs) * ones / ops.sum(ones), None)]
         terms = self._terms(function, outputs)
-        if function.selection.output is not None:
+        if output is not None:
             chosen = tree.flatten(outputs)[function.output_position(outputs)]
             terms = [t for t in terms if any(leaf is chosen for leaf in tree.flatten(t.y_pred))]
         if not terms:
             raise ValueError(
                 "The output that `output` names has no loss. Name one that has, or leave the "
-                f"argument out. Received: output={function.selection.output!r}"
+                f"argument out. Received: output={output!r}"
             )
-        return list(map(_fraction, terms))
+        return list(map(fraction_of, terms))
 
     def with_own_logits(self, function: ModelFunction, run: ForwardPass) -> ForwardPass:
         """`run` with logits only where a cross-entropy reads them, and so takes in the softmax."""
-        terms = self._terms(function, run.outputs)
+        is_known = self.given is not None or self.compiled is not None
         names = {
             id(t.y_pred): f"{type(t.loss)} {getattr(t.loss, 'fn', '')} {t.loss.name}".lower()
-            for t in terms
+            for t in (self._terms(function, run.outputs) if is_known else ())
         }
         pairs = zip(tree.flatten(run.outputs), run.heads)
         return run._replace(
@@ -94,21 +164,60 @@ class DataLoss:
         linearized = Linearization(
             lambda values: (self.per_example(function, outputs_from(run, values)), None), sources
         )
+        require_own_rows(self.rows(function), "The gradient of the loss")
         gradients = linearized.plain_pull([ops.ones_like(linearized.y)])
         return list(itertools.compress(zip(floats_of(sources), gradients), linearized.connected))
 
+    @property
+    def _arguments(self) -> tuple[LossLike, Any]:
+        """The `loss` and `loss_weights`."""
+        return (
+            (self.given, None) if self.compiled is None else compiled_loss_arguments(self.compiled)
+        )
+
+    def _probe(self, function: ModelFunction, rows: int) -> Verdict[Rows]:
+        targets = sample_rows([self.y, self.sample_weight], rows)
+        targets = narrowed(targets, float_dtype(function.model))
+
+        def losses(arguments: Structure) -> Structure:
+            outputs, loss = arguments[0], self.on(*arguments[1:])
+            if self.owner is None:
+                return loss.per_example(function, outputs)
+            # It gives one number for the batch, so its gradient must show what a row depends on.
+            linearized = Linearization(lambda value: (loss._own_loss(value), None), outputs)
+            return linearized.plain_pull([ops.ones_like(linearized.y)])
+
+        def arguments(x: Structure) -> Structure:
+            data = targets_for(function.model, x, *to_tensors(targets))
+            return widened(function.run(x).outputs), None if self.owner is None else x, *data
+
+        return function.analysis.probe_function(losses, "the loss", arguments)
+
+    def _own_loss(self, outputs: Structure) -> Tensor:
+        """What `compute_loss` gives, without the regularizers and `add_loss` terms."""
+
+        def compiled_terms(_: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:
+            # Keras's own call would make variables for its metrics, which a trace cannot.
+            terms = compiled_loss_terms(self.compiled, *args)
+            return sum(_weight_of(t) * t.loss(t.y_true, t.y_pred, t.sample_weight) for t in terms)
+
+        taps = [Tap(self.owner, REGULARIZATION_LOSSES, lambda *_: [], around=True)]
+        if self.compiled is not None:
+            taps.append(Tap(self.compiled, "call", compiled_terms, around=True))
+        with Scope(), tapped(taps):
+            return _compute_loss(self.owner, self.x, self.y, outputs, self.sample_weight, False)
+
     def _terms(self, function: ModelFunction, outputs: Structure) -> list[LossTerm]:
-        compiled = isinstance(self.loss, keras.Model)
-        if self.y is None or (getattr(self.loss, "loss", None) if compiled else self.loss) is None:
+        if self.y is None or (self.given is None and self.compiled is None):
             raise ValueError(
                 "The gradient of the loss needs targets and a loss. Compile the model with one, or "
                 "pass it, as in `penalty(model, x, y, loss=...)`."
             )
-        if compiled:
-            return compiled_loss_terms(self.loss, self.y, outputs, self.sample_weight)
+        if self.compiled is not None:
+            return compiled_loss_terms(self.compiled, self.y, outputs, self.sample_weight)
         y, losses, weights = (
             per_output(function.model, outputs, each)
-            for each in (self.y, self.loss, self.sample_weight)
+            for each in (self.y, self.given, self.sample_weight)
         )
         return [
             LossTerm(_as_loss(loss), None, y_true, y_pred, weight)
@@ -155,7 +264,12 @@ def _as_loss(loss: LossLike) -> keras.Loss:
     return loss if isinstance(loss, keras.Loss) else _FunctionLoss(loss)
 
 
-def _fraction(term: LossTerm) -> tuple[Tensor, Tensor | None]:
+def _weight_of(term: LossTerm) -> float:
+    return 1 if term.weight is None else term.weight
+
+
+def fraction_of(term: LossTerm) -> tuple[Tensor, Tensor | None]:
+    """Each row's share of the term's sum, and of what its mean divides by, if it is a mean."""
     unreduced = shallow_copy(term.loss)
     unreduced.reduction = None
     values = unreduced(term.y_true, term.y_pred, term.sample_weight)
@@ -164,7 +278,7 @@ def _fraction(term: LossTerm) -> tuple[Tensor, Tensor | None]:
             "The loss must give a value for each example, so it may not reduce over axis 0. "
             f"Received: loss={term.loss.name!r}"
         )
-    total = sum_rows(values) * (1 if term.weight is None else term.weight)
+    total = sum_rows(values) * _weight_of(term)
     if term.loss.reduction in (None, "none", "sum"):
         return total, None
 

@@ -1,82 +1,95 @@
 """A model as a function from what `wrt` names to what `output` and `logits` name."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Self
 
 import keras
 from keras import ops, tree
 
-from kgrad._analysis.behaviour import Behaviour, OutputBehaviour, behaviour_at
+from kgrad._analysis.analysis import Analysis, analyse_tensors
+from kgrad._analysis.cache import Cache, remembered
 from kgrad._analysis.classifiers import logit_outputs, warn_of_sum
+from kgrad._analysis.heads import head_of
 from kgrad._analysis.integers import as_tensors
+from kgrad._analysis.points import probe_point
+from kgrad._analysis.verdicts import Head, Rows, Verdict, require_own_rows, strictest
 from kgrad._backend import Tensor, native
 from kgrad._core.calling import call_model
+from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.plain_layers import unfused, without_remat
 from kgrad._core.structures import describe, floats_of, replace_leaves, widened
 from kgrad._core.taps import tapped
-from kgrad._core.tensors import as_matrix, is_float, static_size
+from kgrad._core.tensors import as_matrix, at_least_float32, is_float, static_size
 from kgrad._core.types import Structure
-from kgrad._data.preprocessing import for_inputs, setting_for, task_of
-from kgrad._function.heads import Head, HeadFinder
+from kgrad._data.preprocessing import for_inputs
+from kgrad._function.detours import without_detours
+from kgrad._function.heads import HeadFinder
+from kgrad._function.interception import capture, in_place_of, intercepted, require_reachable
 from kgrad._function.selection import Selection
 from kgrad._function.targets import Target
 from kgrad._structure import inputs, layer_tree
-from kgrad._structure.layer_tree import forward_model
+from kgrad._structure.layer_tree import Site, forward_model
 from kgrad._structure.outputs import output_names
-from kgrad._structure.sites import (
-    Site,
-    capture,
-    find_site,
-    in_place_of,
-    intercepted,
-    require_reachable,
-)
+from kgrad._structure.sites import find_site
+from kgrad._structure.tasks import setting_for, task_of
 
 
 class ForwardPass(NamedTuple):
     """One run of a model."""
 
     outputs: Structure
-    #: The head of each leaf of `outputs`.
+    #: The head of each leaf of `outputs`, where the run itself showed it.
     heads: list[Head]
     #: After `ModelFunction.shifted`, the value of `wrt`.
     point: Structure = None
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelFunction:
-    model: keras.Layer
+class ModelFunction(NamedTuple):
+    analysis: Analysis
     selection: Selection
-    #: What a trial found, for the heads that no layer shows and for how the rows are related.
-    behaviour: Behaviour = Behaviour()
     #: The positions of the outputs that are known to be a classifier's logits.
-    logit_positions: frozenset[int] = frozenset()
-    #: Whether, as for a loss, no `output` means all of them.
-    spans_outputs: bool = False
+    logit_positions: frozenset[int]
+    #: Whether no `output` means all of them, as it does for a loss.
+    spans_outputs: bool
+    #: Identifies what a `target` function computes. `None` if that cannot be seen.
+    target_key: Hashable
+    #: Identifies what the whole function computes, in `cache`.
+    key: Hashable
+    cache: Cache
 
     @classmethod
-    def of(cls, model: keras.Layer, selection: Selection, x: Structure) -> Self:
-        """For the tensors `x`, which may be traced."""
-        inner = layer_tree.require_layer(model)
-        layer_tree.require_honest_precision(inner)
-        inner = for_inputs(
-            inner,
-            as_tensors(None, x, differentiated=False),
-            setting_for(model, selection.preprocess),
-        )
-        return cls(inner, selection).knowing(
-            behaviour_at(inner, as_tensors(inner, x, differentiated=False)), model
-        )
+    def of(
+        cls,
+        given: keras.Layer,
+        analysis: Analysis,
+        selection: Selection,
+        spans_outputs: bool = False,
+    ) -> Self:
+        """`given` is the model as the user passed it, which may be a wrapper with its own loss."""
+        target, logits = selection.target, logit_outputs(given, analysis.layout)
+        code = target.key(analysis.model)
+        chosen = target.kind, code, selection.output, selection.wrt, selection.logits
+        cache = Cache() if code is None else analysis.cache
+        key = analysis.key, chosen, logits, spans_outputs
+        return cls(analysis, selection, logits, spans_outputs, code, key, cache)
 
-    def knowing(self, behaviour: Behaviour, given: keras.Layer) -> Self:
-        """`given` is the model as the user passed it."""
-        positions = logit_outputs(given, behaviour.layout) if behaviour.outputs else frozenset()
-        return dataclasses.replace(self, behaviour=behaviour, logit_positions=positions)
+    @classmethod
+    def at_tensors(cls, given: keras.Layer, selection: Selection, x: Structure) -> Self:
+        """For the tensors `x`, which may be traced."""
+        model = layer_tree.require_layer(given)
+        layer_tree.require_honest_precision(model)
+        preprocess = setting_for(given, selection.preprocess)
+        model = for_inputs(model, as_tensors(None, x, differentiated=False), preprocess)
+        analysis = analyse_tensors(model, as_tensors(model, x, differentiated=False))
+        return cls.of(given, analysis, selection)
+
+    @property
+    def model(self) -> keras.Layer:
+        return self.analysis.model
 
     @property
     def target(self) -> Target:
@@ -102,27 +115,40 @@ class ModelFunction:
         return self.wrt is None or self.input_position(x) is not None
 
     def point_names(self, x: Structure) -> list[str]:
-        return [site.name for site in self.sites(x)] or self._input_names(x)
+        return [site.path for site in self.sites(x)] or self._input_names(x)
 
     def no_derivative(self, x: Structure) -> ValueError:
         return inputs.no_derivative_error(self.model, self.point_names(x))
 
-    @property
-    def chosen_behaviour(self) -> OutputBehaviour:
-        outputs = self.behaviour.outputs
-        if not outputs:
-            return OutputBehaviour()
-        if self._takes_all(len(outputs)):
-            return max(outputs, key=lambda each: (each.coupled, each.depends_on != "nothing"))
-        return outputs[self.output_position(self.behaviour.layout)]
+    def output_rows(self) -> Verdict[Rows]:
+        """What a row of the chosen output depends on."""
+        rows = self.analysis.rows
+        if len(rows) == 1 or self._takes_all(len(rows)):
+            return strictest(rows)
+        return rows[self.output_position(self.analysis.layout)]
 
-    @property
-    def has_own_rows(self) -> bool:
-        """Whether each row of the chosen output is known to depend on no other."""
-        return bool(self.behaviour.outputs) and not self.chosen_behaviour.coupled
+    def target_rows(self) -> Verdict[Rows]:
+        """What a row of the target depends on, given the output."""
+        if self.target.function is None or self.output_rows().value >= Rows.UNKNOWN:
+            return Verdict(Rows.INDEPENDENT, "there is no `target` function to probe")
+        return _probe_target(self)
+
+    def rows(self) -> Verdict[Rows]:
+        return strictest([self.output_rows(), self.target_rows()])
 
     def require_own_rows(self, what: str) -> None:
-        self.chosen_behaviour.require_own_rows(self.model, what)
+        """Refuse `what`, unless each row of the target depends on its own row of the point."""
+        require_own_rows(self.rows(), what)
+        self.require_rows_at_point()
+
+    def require_rows_at_point(self) -> None:
+        """Refuse an inner layer as `wrt` whose first axis is not the batch's rows."""
+        if self.wrt is not None and not (verdict := _probe_point(self)).value:
+            raise ValueError(
+                f"`wrt` must name a layer with one row for each example, and this has not: "
+                f"{verdict.reason}. Name a layer that the model calls on the batch as it is. "
+                f"Received: wrt={self.wrt!r}"
+            )
 
     def open(
         self, x: Structure, training: bool | None = False, *, known: Structure = None
@@ -133,10 +159,9 @@ class ModelFunction:
         """
         sites = self.sites(x)
         if not sites:
-            return x, functools.partial(self.run, training=training)
-        at_inputs = {site.name: site.position for site in sites if site.position is not None}
-        inner = [site for site in sites if site.place]
-        start = {name: tree.flatten(x)[position] for name, position in at_inputs.items()}
+            return x, self.guarded(functools.partial(self.run, training=training))
+        inner = [site for site in sites if site.layer]
+        start = {site.path: tree.flatten(x)[site.position] for site in sites if not site.layer}
         if known is not None:
             start = self._by_name(known)
         elif inner:
@@ -147,19 +172,17 @@ class ModelFunction:
             values = self._by_name(value)
 
             def substitute(site: Site, result: Structure) -> Structure:
-                if (
-                    len(sites) > 1
-                ):  # As a change, so that a site before this one keeps its way through.
-                    return tree.map_structure(_changed, result, values[site.name], start[site.name])
+                # With several sites the value is added as a change, so that the gradient still
+                # flows on to an earlier one.
+                if len(sites) > 1:
+                    return tree.map_structure(_changed, result, values[site.path], start[site.path])
                 _forget_earlier_rules()
-                return tree.map_structure(in_place_of, result, values[site.name])
+                return tree.map_structure(in_place_of, result, values[site.path])
 
             with intercepted(inner, substitute):
-                return self.run(
-                    replace_leaves(x, at_inputs.values(), map(values.get, at_inputs)), training
-                )
+                return self.run(self.inputs_at(x, value), training)
 
-        return self._as_point(start), run
+        return self._as_point(start), self.guarded(run)
 
     def shifted(self, x: Structure, change: Structure) -> ForwardPass:
         """Inference with `change` added to the layers that `wrt` names, in a single pass."""
@@ -170,8 +193,8 @@ class ModelFunction:
             require_reachable(site, outside)
             if len(sites) == 1:
                 _forget_earlier_rules()
-            found[site.name] = widened(result)
-            return tree.map_structure(_plus, result, changes[site.name])
+            found[site.path] = widened(result)
+            return tree.map_structure(_plus, result, changes[site.path])
 
         with intercepted(sites, shift):
             run = self.run(x)
@@ -198,8 +221,10 @@ class ModelFunction:
                 "The output must be a float tensor with one row per example; choose another with "
                 f"`output`. Model '{self.model.name}' gave {describe(y)} of {y.dtype}."
             )
-        if head.kind == "unknown":
-            head = self.behaviour.of(position).head
+        if head.kind == "unknown" and static_size([y]) == 1:
+            head = Head("plain")
+        elif head.kind == "unknown":
+            head = head_of(self.analysis, position).value
         if head.kind in ("plain", "unknown") and position in self.logit_positions:
             head = Head("logits")
         if not self.selection.logits:
@@ -216,7 +241,15 @@ class ModelFunction:
 
     def warn_if_logits_are_summed(self, y: Tensor, head: Head) -> None:
         if self.target.kind == "default" and head.kind == "logits" and static_size([y]) != 1:
-            warn_of_sum(self.model, of_logits=True)
+            warn_of_sum(self.analysis, True)
+
+    def inputs_at(self, x: Structure, point: Structure) -> Structure:
+        """`x`, with the values that `point` has for those of its leaves that `wrt` names."""
+        if self.wrt is None:
+            return point
+        named = [site for site in self.sites(x) if site.layer is None]
+        values = [self._by_name(point)[site.path] for site in named]
+        return replace_leaves(x, [site.position or 0 for site in named], values)
 
     def output_position(self, outputs: Structure) -> int:
         names, output = output_names(self.model, outputs), self.selection.output
@@ -237,6 +270,12 @@ class ModelFunction:
             f"`output`. Received: output={output!r}"
         )
 
+    def guarded(
+        self, run: Callable[[Structure], ForwardPass]
+    ) -> Callable[[Structure], ForwardPass]:
+        """`run`, refusing a detour through NumPy. Only the user's own code can take one."""
+        return run if self.analysis.is_read else functools.partial(without_detours, run)
+
     def _by_name(self, point: Structure) -> dict[str, Structure]:
         return {self.wrt: point} if isinstance(self.wrt, str) else point
 
@@ -256,6 +295,26 @@ class ModelFunction:
         looks_inside = self.wrt is not None or self.selection.logits
         with unfused(layers), without_remat(layers) if looks_inside else contextlib.nullcontext():
             yield
+
+
+@remembered
+def _probe_target(function: ModelFunction) -> Verdict[Rows]:
+    return function.analysis.probe_function(
+        lambda y: function.target.select(y, Head()),
+        "the `target` function",
+        lambda x: at_least_float32(function.pick(function.run(x))[0]),
+    )
+
+
+@remembered
+def _probe_point(function: ModelFunction) -> Verdict[bool]:
+    def linearize(x: Structure) -> Linearization:
+        point, run = function.open(x)
+        return Linearization(lambda value: (function.pick(run(value))[0], None), point)
+
+    if all(site.layer is None for site in function.sites(function.analysis.x)):
+        return Verdict(True, "`wrt` names only inputs")
+    return probe_point(function.analysis, linearize, function.output_rows().value < Rows.UNKNOWN)
 
 
 def _forget_earlier_rules() -> None:

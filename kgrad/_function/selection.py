@@ -10,7 +10,7 @@ from kgrad._settings.configs import serialize_setting
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """Validated once, by `of`. It is hashable, and equal selections share a compiled program."""
+    """The values of those keywords, which `of` validates."""
 
     target: Target = dataclasses.field(default_factory=Target)
     output: str | int | None = None

@@ -1,22 +1,25 @@
 """The meaning of `target`: which part of an output is differentiated."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Literal, Self
 
+import keras
 import numpy as np
 from keras import ops
 
+from kgrad._analysis.cache import function_key
+from kgrad._analysis.verdicts import Head
 from kgrad._backend import Tensor, native
 from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix, at_least_float32, dtype_of, is_float, sum_rows
 from kgrad._core.types import Data, Shape, TargetLike
-from kgrad._function.heads import Head
+from kgrad._data.frames import is_pandas
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Equal targets compile to the same program: indices reach it as data, so they do not count."""
+    """Indices reach a compiled program as data, so they do not count when targets are compared."""
 
     kind: Literal["default", "sum", "predicted", "index", "function"] = "default"
     function: Callable[[Tensor], Tensor] | None = None
@@ -43,7 +46,7 @@ class Target:
                 return cls(
                     "index",
                     indices=indices.reshape(-1),
-                    labels=target if hasattr(target, "iloc") else None,
+                    labels=target if is_pandas(target) else None,
                 )
         shown = describe(target) if hasattr(target, "shape") else repr(target)[:100]
         raise ValueError(
@@ -57,6 +60,10 @@ class Target:
         if self.indices is not None:
             return self.indices.tolist()
         return None if self.kind == "default" else self.function or self.kind
+
+    def key(self, model: keras.Layer) -> Hashable:
+        """Identifies what the function computes, if there is one. `None` if that cannot be seen."""
+        return () if self.function is None else function_key(self.function, model)
 
     def check_range(self, shape: Shape) -> None:
         size = shape[-1] if len(shape) > 1 else 1
@@ -86,9 +93,17 @@ class Target:
             return None
         if self.kind == "default" and head.kind in ("plain", "sigmoid", "logits"):
             return None
-        predicted = _flag_largest(y if head.sign > 0 else -y, head.axis)
+        # A distribution may have a negative factor, and its largest class the lowest value.
+        predicted = _flag_largest(ops.abs(y) if head.kind == "distribution" else y, head.axis)
         if self.kind == "default" and head.kind == "unknown":
-            return ops.logical_or(predicted, ops.logical_not(on_simplex(y)))
+            return ops.logical_or(predicted, ops.logical_not(_on_simplex(y)))
+        if self.kind == "default" and head.total is not None:
+            # A probe found the distribution. A real row that is none is summed after all.
+            axes = tuple(range(1, len(y.shape))) if head.axis is None else head.axis
+            sums = ops.sum(ops.abs(at_least_float32(y)), axes, keepdims=True)
+            return ops.logical_or(
+                predicted, ops.logical_or(sums < head.total[0], sums > head.total[1])
+            )
         return predicted
 
     def scalar(self, y: Tensor, chosen: Tensor | None) -> Tensor:
@@ -109,7 +124,7 @@ class Target:
         return ops.sum(kept, axis=-1 if self.kind == "index" else head.axis)
 
 
-def on_simplex(y: Tensor) -> Tensor:
+def _on_simplex(y: Tensor) -> Tensor:
     """Whether every vector on the last axis is a probability distribution."""
     tolerance = 1e-5 if dtype_of(y) in ("float32", "float64") else 2e-2
     total = ops.sum(at_least_float32(y), axis=-1)

@@ -16,9 +16,8 @@ ColumnList: TypeAlias = Sequence[int | str] | None
 Columns: TypeAlias = ColumnList | Mapping[str, ColumnList]
 
 
-def resolve_columns(columns: Sequence[int] | None, x: Structure) -> list[int]:
-    """`columns` as positions from 0 among the float entries of an example of `x`."""
-    size = example_size(floats_of(x))
+def resolve_columns(columns: Sequence[int] | None, size: int) -> list[int]:
+    """`columns` as positions from 0 among the `size` float entries of an example."""
     if columns is None:
         return list(range(size))
     listed: list[Any] = list(columns) if hasattr(columns, "__len__") else [columns]

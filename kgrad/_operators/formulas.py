@@ -9,7 +9,7 @@ from keras import ops
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization, OneWayError
 from kgrad._core.structures import floats_of
-from kgrad._core.tensors import split_axis
+from kgrad._core.tensors import example_size, split_axis
 from kgrad._core.types import Structure
 from kgrad._operators.columns import resolve_columns
 from kgrad._operators.function_at_point import FunctionAtPoint, conform, default_upstreams
@@ -66,7 +66,7 @@ class FirstOrder:
         try:
             changes = self.linearized.push(tangents)
         except (OneWayError, NotImplementedError):  # A rule may send its upstream to NumPy.
-            changes = push_by_pulls(self.linearized, tangents, self.subject.independent_rows)
+            changes = push_by_pulls(self.linearized, tangents, self.subject.independent_rows())
         return self.linearized.like_y(changes)
 
     def hvp(self, options: Options) -> Structure:
@@ -85,7 +85,11 @@ class FirstOrder:
 
     def divergence(self, options: Options) -> Tensor:
         given = options.columns.get("divergence")
-        columns = None if given is None else resolve_columns(given, self.subject.x)
+        columns = (
+            None
+            if given is None
+            else resolve_columns(given, example_size(floats_of(self.subject.x)))
+        )
         return jacobian_trace(self.linearized, self._matrix, columns)
 
     def blocks(self, matrix: Tensor, outputs: list[Tensor], inputs: list[Tensor]) -> Structure:
@@ -125,6 +129,8 @@ class SecondOrder:
         return self._inner.blocks(matrix, self._outputs, self._of_jacobian.inputs)
 
     def laplacian(self, options: Options) -> Structure:
-        columns = resolve_columns(options.columns.get("laplacian"), self._of_jacobian.x)
+        columns = resolve_columns(
+            options.columns.get("laplacian"), example_size(floats_of(self._of_jacobian.x))
+        )
         matrix = laplacian_matrix(self._of_jacobian, columns)
         return self._inner.linearized.like_y(split_axis(matrix, 1, self._outputs))

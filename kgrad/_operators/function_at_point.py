@@ -9,8 +9,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.behaviour import behaviour_at
+from kgrad._analysis.analysis import analyse_tensors
 from kgrad._analysis.integers import as_tensors
+from kgrad._analysis.verdicts import Rows, require_own_rows, strictest
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.plain_layers import unfused
@@ -33,11 +34,11 @@ class FunctionAtPoint:
     model: keras.Layer | None = None
     #: Finds the dense chain that `f` is, if it is one.
     chain: Callable[[], DenseChain | None] = lambda: None
-    #: Raises if the rows are found to affect each other. It takes the name of what needs them not
-    #: to.
+    #: Takes the name of a result that is defined for each example, and refuses it if the rows may
+    #: affect each other.
     require_own_rows: Callable[[str], None] = lambda what: None
-    #: Whether they are known not to.
-    independent_rows: bool = False
+    #: Says whether the rows are known to be independent.
+    independent_rows: Callable[[], bool] = lambda: False
 
     @classmethod
     def of_function(cls, f: Callable[[Any], Any], x: Structure) -> Self:
@@ -61,11 +62,10 @@ class FunctionAtPoint:
             with unfused(layer_tree.all_layers(model)):
                 return without_detours(model, value), None
 
-        def require_own_rows(what: str) -> None:
-            for output in behaviour_at(model, x).outputs:
-                output.require_own_rows(model, what)
+        def require_rows_apart(what: str) -> None:
+            require_own_rows(strictest(analyse_tensors(model, x).rows), what)
 
-        return cls(run, x, no_path, model, chain, require_own_rows)
+        return cls(run, x, no_path, model, chain, require_rows_apart)
 
     @classmethod
     def of_model(
@@ -97,7 +97,7 @@ class FunctionAtPoint:
             no_path,
             function.model,
             require_own_rows=function.require_own_rows,
-            independent_rows=function.has_own_rows,
+            independent_rows=lambda: function.rows().value < Rows.UNKNOWN,
         )
         if function.selection != Selection():
             return subject

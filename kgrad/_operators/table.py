@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from kgrad._core.structures import floats_of
+from kgrad._core.tensors import example_size
 from kgrad._core.types import Structure
 from kgrad._operators import matrices
 from kgrad._operators.columns import resolve_along, resolve_columns
@@ -102,7 +103,9 @@ def derive(
         require_rows(floats_of(subject.x), "`x`")
     if DenseChain.serves(names) and (chain := subject.chain()):
         return chain.derivatives(
-            subject.x, names, resolve_columns(options.columns.get("laplacian"), subject.x)
+            subject.x,
+            names,
+            resolve_columns(options.columns.get("laplacian"), example_size(floats_of(subject.x))),
         )
 
     for name in [name for name, operator in asked.items() if operator.per_example][:1]:

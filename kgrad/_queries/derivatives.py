@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 import keras
 import numpy as np
-from keras import tree
 
+from kgrad._analysis.verdicts import require_own_rows
+from kgrad._core.structures import present_leaves
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.arguments import PerRow
-from kgrad._engine.batching import Batching
 from kgrad._engine.features import check_id_columns, entry_names
-from kgrad._engine.loop import Batch, Step
-from kgrad._engine.query import Query
+from kgrad._engine.loop import Kernel, results_of
+from kgrad._engine.preparing import prepare
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
 from kgrad._function.selection import Selection
-from kgrad._operators.columns import ColumnList, numbered
+from kgrad._operators.columns import ColumnList, numbered, resolve_columns
 from kgrad._operators.formulas import Options
 from kgrad._operators.table import OPERATORS, derive
 from kgrad._structure.flatness import warn_if_kinked
@@ -72,7 +75,9 @@ def gradient(
             f"Received: target={target!r:.100}"
         )
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     if upstream is None:
         return _over_data(query, "gradient")
     weights = query.per_row("upstream", upstream, like_output=True)
@@ -109,7 +114,9 @@ def jacobian(
         [[[2.0, 0.0], [0.0, 6.0]]]
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     return _over_data(query, "jacobian")
 
 
@@ -143,7 +150,9 @@ def hessian(
         [[[0.0, 0.0], [0.0, 2.0]]]
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     return _over_data(query, "hessian")
 
 
@@ -182,7 +191,9 @@ def laplacian(
         [[2.0, 0.0]]
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     names = None if columns is None else entry_names(query, feature_names)
     return _over_data(query, "laplacian", columns=numbered(columns, names))
 
@@ -222,7 +233,9 @@ def jvp(
         [[2.0, -6.0]]
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     return _over_data(query, "jvp", query.per_row("tangent", tangent))
 
 
@@ -258,44 +271,44 @@ def hvp(
         [[2.0, -2.0]]
     """
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = Query(model, x, selection, Batching.of(batch_size, verbose, steps, jit_compile))
+    query = prepare(
+        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
+    )
     return _over_data(query, "hvp", query.per_row("vector", vector))
 
 
-def gradient_over_data(
-    model: keras.Model, x: Data, selection: Selection, batching: Batching
-) -> Structure:
-    """`gradient`, for those who have validated its keywords already."""
-    return _over_data(Query(model, x, selection, batching), "gradient")
+def gradient_over_data(query: Query) -> Structure:
+    """`gradient`, for those who have prepared its query already."""
+    return _over_data(query, "gradient")
 
 
 def _over_data(
     query: Query, name: str, direction: PerRow | None = None, columns: Sequence[int] | None = None
 ) -> Structure:
-    operator, survey = OPERATORS[name], query.survey
+    operator, shapes = OPERATORS[name], query.shapes
     if operator.per_example:
-        query.rows.require_own_rows(query.model, f"The {name}")
-
-    def kernel(batch: Batch) -> Structure:
-        given = batch.argument
-        if given is not None:
-            given = query.like_point(given) if operator.direction else given[0]
-        return derive(
-            query.at(batch, sums=operator.sums and not (direction and direction.like_output)),
-            [name],
-            Options(given, {name: columns}),
-        )[name]
-
-    size = operator.size(survey.selected.size, survey.point_size)
-    width = operator.width(survey.selected.size, survey.point_size)
-    rows = query.capacity(max(width, size // survey.activations))
-    key = name, direction is None, str(np.asarray(columns).tolist())
-    result = query.collect(
-        name, map(Step.run, query.steps(key, kernel, rows, direction, width=width)), size
-    )
+        require_own_rows(query.rows, f"The {name}")
+    size = operator.size(shapes.selected.size, shapes.point_size)
+    width = operator.width(shapes.selected.size, shapes.point_size)
+    rows = query.capacity(max(width, size // shapes.activations))
+    chosen = None if columns is None else tuple(resolve_columns(columns, shapes.point_size))
+    kernel = Kernel(_derivative, (name, direction is not None, chosen))
+    result = collect(query, name, results_of(query, kernel, rows, direction, width), size)
     if name == "gradient":
         check_id_columns(query, result)
     moves = operator.second_order and (direction is None or any(map(np.any, direction.arrays)))
-    if moves and not any(leaf is not None and leaf.any() for leaf in tree.flatten(result)):
+    if moves and not any(leaf.any() for leaf in present_leaves(result)):
         warn_if_kinked(query.model)
     return result
+
+
+def _derivative(
+    query: Query, batch: Batch, name: str, has_direction: bool, columns: Sequence[int] | None
+) -> Structure:
+    """The kernel of all these functions. For a gradient, the direction is the upstream."""
+    operator, direction = OPERATORS[name], None
+    if has_direction:
+        direction = query.like_point(batch.argument) if operator.direction else batch.argument[0]
+    has_upstream = has_direction and not operator.direction
+    subject = query.at(batch, sums=operator.sums and not has_upstream)
+    return derive(subject, [name], Options(direction, {name: columns}))[name]

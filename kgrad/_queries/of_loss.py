@@ -4,10 +4,14 @@ import functools
 
 import keras
 
+from kgrad._backend import Tensor
 from kgrad._core.types import Data, LossLike, Structure, Wrt
-from kgrad._engine.batching import Batching
-from kgrad._engine.loop import Batch, Step
-from kgrad._engine.loss_query import LossQuery
+from kgrad._engine.loop import Kernel, results_of
+from kgrad._engine.preparing import prepare
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
+from kgrad._function.loss import DataLoss
 from kgrad._function.selection import Selection
 from kgrad._operators.function_at_point import FunctionAtPoint
 from kgrad._operators.table import derive
@@ -54,18 +58,20 @@ def loss_gradient(
     """
     selection = Selection.of(None, output, wrt, False, preprocess)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    query = LossQuery(model, x, y, loss, sample_weight, selection, batching)
+    query = prepare(
+        Question(model, selection, batching, DataLoss.of(model, loss)), x, y, sample_weight
+    )
+    results = results_of(query, Kernel(_loss_gradient), query.capacity())
+    return collect(query, "gradient of the loss", results, query.shapes.point_size)
 
-    def kernel(batch: Batch) -> Structure:
-        point, run = query.open(batch.x)
-        no_path = functools.partial(query.function.no_derivative, batch.x)
-        subject = FunctionAtPoint(
-            lambda value: (query.losses(batch, run(value).outputs), None),
-            point,
-            no_path,
-            query.model,
-        )
-        return derive(subject, ["gradient"])["gradient"]
 
-    results = map(Step.run, query.steps(("loss", query.loss_key), kernel, query.capacity()))
-    return query.collect("gradient of the loss", results, query.survey.point_size)
+def _loss_gradient(query: Query, batch: Batch) -> Structure:
+    function, (point, run) = query.function, query.open(batch.x)
+
+    def losses(value: Structure) -> tuple[Tensor, None]:
+        # A model's own `compute_loss` may read the input too.
+        loss = query.loss(batch._replace(x=function.inputs_at(batch.x, value)))
+        return loss.per_example(function, run(value).outputs), None
+
+    no_path = functools.partial(function.no_derivative, batch.x)
+    return derive(FunctionAtPoint(losses, point, no_path, query.model), ["gradient"])["gradient"]

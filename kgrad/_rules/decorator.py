@@ -5,6 +5,7 @@ and weights, through an identity that carries the rule. What the rule closes ove
 differentiable, which is what makes higher derivatives right.
 """
 
+import contextlib
 import functools
 import inspect
 import types
@@ -20,7 +21,7 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import Scope
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.state import isolated
+from kgrad._core.state import frozen_randomness, isolated
 from kgrad._core.structures import replace_leaves
 from kgrad._core.taps import overrides, tapped
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
@@ -94,7 +95,8 @@ def custom_gradient(
 
 
 def _call_with_rule(call: Call, linear: bool) -> Structure:
-    randomness = native.freeze_randomness()
+    # kgrad's own rules draw nothing, so they have no draws to repeat.
+    randomness = frozen_randomness() if call.is_foreign else contextlib.nullcontext
     outputs, rule, weights, state = _forward(call)
     leaves = tree.flatten(outputs)
     floats = [position for position, leaf in enumerate(leaves) if is_inexact(leaf)]
@@ -128,7 +130,7 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
             )
         return [gradient for gradient in gradients if gradient is not None]
 
-    uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, primals)]
+    uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, values)]
 
     overriding = overrides()  # A rule that runs sublayers again must see them as this pass did.
 

@@ -19,19 +19,21 @@ from kgrad._rules.arguments import Call
 _audits: weakref.WeakKeyDictionary[Any, dict[Any, set[int]]] = weakref.WeakKeyDictionary()
 
 
-def uncovered_primals(call: Call, rule: Rule, rerun: Flat, primals: list[Tensor]) -> list[int]:
+def uncovered_primals(call: Call, rule: Rule, rerun: Flat, weights: list[Tensor]) -> list[int]:
     """The positions of the primals in which the rule has no derivative, if one may be wanted.
 
-    `rerun` computes the rule's gradients from the primals.
+    `rerun` computes the rule's gradients from the primals: the arguments, then the `weights`.
     """
     traces = running.traces
     wanted = sum(trace.orders for trace in traces) > 1
     if not call.is_foreign or not wanted or any(trace.checking for trace in traces):
         return []
     audits = _audits.setdefault(call.function if call.layer is None else call.layer, {})
-    key = getattr(rule, "__code__", type(rule)), len(primals)
+    key = getattr(rule, "__code__", type(rule)), len(call.primals) + len(weights)
     if key not in audits:
         audits[key] = set()  # A rule may call its own function.
+        # A weight that is zero now, such as a gate, must not hide what lies behind it.
+        primals = call.primals + [w + ops.cast(w == 0, w.dtype) / 4 for w in weights]
         # Under a trace that is `checking`, the rules that this one calls are not audited in turn.
         with tracing(checking=True), contextlib.suppress(NotImplementedError):
             found = native.host_sources(rerun, primals, past_stops=True)

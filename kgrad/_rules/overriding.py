@@ -15,8 +15,8 @@ from kgrad._core.taps import call_tap
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.decorator import custom_gradient
 from kgrad._structure.activations import activation_uses, is_same_activation
-from kgrad._structure.layer_tree import places
-from kgrad._structure.sites import matching_places
+from kgrad._structure.layer_tree import layer_sites
+from kgrad._structure.sites import matching_sites
 
 #: `rule(upstream, inputs, outputs)`, or the name of one.
 Override: TypeAlias = str | Callable[[Structure, Structure, Structure], Structure]
@@ -43,20 +43,20 @@ def taps_by_layer(
     chosen: dict[int, Tap] = {}
     for key in sorted(rules, key=lambda key: isinstance(key, str)):
         found = (
-            matching_places(model, key)
+            matching_sites(model, key)
             if isinstance(key, str)
-            else [p for p in places(model) if _is_a(p.layer, key)]
+            else [p for p in layer_sites(model) if _is_a(p.layer, key)]
         )
         if not found:
-            there = {place.path: type(place.layer).__name__ for place in places(model)}
+            there = {site.path: type(site.layer).__name__ for site in layer_sites(model)}
             raise ValueError(
                 "A key of `by_layer` must be the name, path or class of a layer of "
                 f"'{model.name}'. It has {dict(itertools.islice(there.items(), 40))}. Received: "
                 f"{key!r}"
             )
-        for place in found:
-            hook = _hook(rules[key], linear, f"layer '{place.path}'", bool(place.layer.weights))
-            chosen[id(place.layer)] = call_tap(place.layer, hook)._replace(
+        for site in found:
+            hook = _hook(rules[key], linear, f"layer '{site.path}'", bool(site.layer.weights))
+            chosen[id(site.layer)] = call_tap(site.layer, hook)._replace(
                 around=True, overrides=True
             )
     return list(chosen.values())

@@ -10,5 +10,5 @@ def require_extra(module: str, extra: str, purpose: str) -> types.ModuleType:
     except ImportError as error:
         raise ImportError(
             f"{purpose} needs `{module}`, from kgrad's `{extra}` extra. Install it with "
-            f"`pip install 'kgrad[{extra}]'`."
+            f"`pip install 'kgrad[{extra}]'`, or alone with `pip install {module.split('.')[0]}`."
         ) from error

@@ -1,21 +1,20 @@
 """The Jacobian of a model's outputs in its weights."""
 
-import contextlib
-import functools
 import math
 import warnings
 from collections.abc import Iterator
 
 import keras
 import numpy as np
-from keras import tree
 
+from kgrad._analysis.probes import attempt
 from kgrad._backend import Tensor
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import as_matrix
 from kgrad._core.types import Structure
-from kgrad._engine.batching import Batching
-from kgrad._engine.source import resize_rows
+from kgrad._data.rows import resize_rows
+from kgrad._engine.preparing import prepare
+from kgrad._engine.question import Batching, Question
 from kgrad._function.selection import Selection
 from kgrad._function.targets import Target
 from kgrad._solvers.squares import Squares
@@ -26,7 +25,7 @@ _FEW_RESIDUALS = 256
 
 
 class OutputJacobian:
-    """From each example's weight gradients where that is seen to hold, else one entry at a time."""
+    """It comes from each example's weight gradients, or else from one pullback for each entry."""
 
     def __init__(self, squares: Squares, wanted: np.ndarray, batch_size: int | None) -> None:
         """`wanted` flags the entries of the outputs that have a row in the matrix."""
@@ -39,13 +38,8 @@ class OutputJacobian:
         }
         #: For each entry of the outputs, its row, or -1.
         self._rows = squares.by_chunk(np.where(wanted, np.cumsum(wanted) - 1, -1))
-        self._parts: list[tuple[np.ndarray, ExampleGradients]] | None = None
-        # A model may reject one row alone in any way, and the general path needs no such thing.
-        with contextlib.suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            parts = list(self._by_example(Batching(batch_size, 0)))
-            self._fill(parts)
-            self._parts = parts if self._agrees_with_autodiff() else None
+        # A model may reject a part of its rows in any way, and the general path needs no such part.
+        self._parts = attempt(lambda: list(self._by_example(Batching(batch_size, 0))))
         if self._parts is None and len(self._matrix) > _FEW_RESIDUALS:
             warnings.warn(
                 f"The outputs of model '{objective.model.name}' are not each of one row of its "
@@ -73,22 +67,17 @@ class OutputJacobian:
             blocks = np.split(rows, np.cumsum(list(map(math.prod, shapes))))
             for output, shape, block in zip(outputs, shapes, blocks):
                 # An input with another number of rows is not one that this output reads.
-                x = tree.map_structure(functools.partial(resize_rows, rows=shape[0]), chunk.x)
+                x = resize_rows(chunk.x, shape[0])
                 for entry, places in enumerate(block.reshape(shape[0], -1).T):
                     if (places >= 0).any():
                         selection = Selection(Target.of(entry), preprocess=False)
-                        yield (
-                            places,
-                            ExampleGradients(
-                                output, x, None, None, None, None, selection, batching
-                            ),
-                        )
+                        question = Question(output, selection, batching, of_weights=True)
+                        yield places, ExampleGradients(prepare(question, x))
 
     def _fill(self, parts: list[tuple[np.ndarray, ExampleGradients]]) -> None:
         for places, examples in parts:
-            start = 0
-            for count, found in examples.whole():
-                rows, start = places[start : start + count], start + count
+            for step, found in examples.whole():
+                rows, count = places[step.start : step.start + step.rows], step.rows
                 kept = slice(None) if (rows >= 0).all() else rows >= 0
                 block = np.zeros((count, self._matrix.shape[1]), examples.query.dtype)
                 for path, gradients in found.items():
@@ -97,19 +86,11 @@ class OutputJacobian:
                     )
                 self._matrix[rows[kept]] = block[kept]
 
-    def _agrees_with_autodiff(self) -> bool:
-        upstream = np.random.default_rng(0).standard_normal(len(self._wanted)) * self._wanted
-        weights = self._squares.objective.best
-        expected = sum(
-            self._squares.pull(weights, at, part)
-            for at, part in enumerate(self._squares.by_chunk(upstream))
-        )
-        error = np.linalg.norm(upstream[self._wanted] @ self._matrix - expected)
-        return bool(error <= 1e-3 * np.linalg.norm(self._matrix))
-
 
 class _OneOutput(keras.Model):
     """One of a model's float outputs, as a matrix."""
+
+    _kgrad_one_output = True
 
     def __init__(self, model: keras.Model, position: int) -> None:
         super().__init__(name=f"output_{position}", dtype=float_dtype(model), autocast=False)

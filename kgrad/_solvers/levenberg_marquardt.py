@@ -22,9 +22,9 @@ class LevenbergMarquardt:
     def __init__(self, objective: Objective, batch_size: int | None) -> None:
         self._objective, self._squares = objective, Squares(objective)
         self._point = self._squares.at(objective.best)
-        self._wanted = self._squares.bends(self._point, check=True) > 0
+        self._wanted = self._squares.curvatures(self._point, check=True) > 0
         #: The rest's Hessian: its diagonal if that is all, or else a matrix that is being learnt.
-        self._rest = self._squares.rest_bends(self._point)
+        self._rest = self._squares.rest_curvatures(self._point)
         rows, size = int(np.count_nonzero(self._wanted)), len(objective.best)
         side = size if self._rest is None else min(rows, size)
         require_bytes(
@@ -40,7 +40,7 @@ class LevenbergMarquardt:
         damping = None
         while True:
             point = self._point
-            roots = np.sqrt(self._squares.bends(point)[self._wanted])
+            roots = np.sqrt(self._squares.curvatures(point)[self._wanted])
             jacobian = self._jacobian(point.weights)
             jacobian *= roots[:, None]
             system = _System(jacobian, self._rest)

@@ -7,7 +7,7 @@ import keras
 
 from kgrad._core.types import Data
 from kgrad._data.streams import is_stream
-from kgrad._engine.batching import Batching
+from kgrad._engine.question import Batching
 from kgrad._settings.arguments import require_count, require_names
 from kgrad._settings.extras import require_extra
 from kgrad._solvers.chunks import read_whole, require_rows_of_outputs, split

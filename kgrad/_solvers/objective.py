@@ -6,13 +6,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor
 from kgrad._backend.interface import Program
 from kgrad._core.linearization import Linearization
-from kgrad._core.state import isolated
+from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._engine.compiler import use_xla
-from kgrad._engine.loop import Batch, Kernel, Step
+from kgrad._engine.loop import program_for
+from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
 from kgrad._solvers.chunks import LossTerms
 from kgrad._structure.inputs import float_dtype
@@ -33,7 +33,7 @@ class Objective:
         self.model, self.chunks, self.weights = model, chunks, list(model.trainable_weights)
         self.dtype, self._terms = float_dtype(model), LossTerms(model)
         self._shares = self._terms.shares(whole, chunks) if len(chunks) > 1 else None
-        self._program = self.program()
+        self._program = program_for(model)
         #: Where each weight ends in the vector.
         self.ends = np.cumsum([math.prod(weight.shape) for weight in self.weights])
         #: The weights with the lowest finite loss so far, and that loss.
@@ -67,17 +67,23 @@ class Objective:
         for weight, part in zip(self.weights, np.split(self.best, self.ends[:-1])):
             weight.assign(ops.convert_to_tensor(part.reshape(weight.shape), weight.dtype))
 
-    def program(self) -> Program:
-        return native.program(use_xla(self.model, "auto"))
-
     def run(
-        self, program: Program, kernel: Kernel, at: int, vector: np.ndarray, *shared: Structure
+        self,
+        program: Program,
+        kernel: TensorFunction,
+        at: int,
+        vector: np.ndarray,
+        *shared: Structure,
     ) -> Structure:
-        """The kernel on one chunk. It is shared the vector, the chunk's shares, and `shared`."""
+        """Run `kernel` on chunk number `at`.
+
+        In its batch, `shared` holds the weights, what each term of this chunk counts for, and then
+        the further arguments.
+        """
         shares = None if self._shares is None else self._shares[at].astype(self.dtype)
-        step = Step.whole(program, kernel, self.model.variables, self.chunks[at])
         with np.errstate(over="ignore"):
-            return step.run(vector.astype(self.dtype), shares, *shared)
+            batch = self.chunks[at]._replace(shared=[vector.astype(self.dtype), shares, *shared])
+        return run_program(program, kernel, self.model.variables, batch)
 
     def linearize(self, f: TensorFunction, x: Structure) -> Linearization:
         def no_path() -> ValueError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from kgrad._engine.loop import Batch
+from kgrad._engine.query import Batch
 from kgrad._solvers.objective import Objective, Stop
 
 

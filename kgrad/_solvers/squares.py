@@ -13,7 +13,8 @@ from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Structure
-from kgrad._engine.loop import Batch
+from kgrad._engine.loop import program_for
+from kgrad._engine.query import Batch
 from kgrad._solvers.chunks import output_shapes
 from kgrad._solvers.objective import Objective
 from kgrad._structure.layer_tree import all_layers
@@ -35,7 +36,7 @@ class Squares:
     """Nothing is assumed of the loss. That it is quadratic in each output is found by trial."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self._program = objective, objective.program()
+        self.objective, self._program = objective, program_for(objective.model)
         #: For each chunk, those of its float outputs.
         self.shapes = [output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
         self._sizes = [sum(map(math.prod, shapes)) for shapes in self.shapes]
@@ -46,7 +47,7 @@ class Squares:
         self.objective.note(weights, point.loss, np.append(point.rest, point.slopes))
         return point
 
-    def bends(self, point: Point, *, check: bool = False) -> np.ndarray:
+    def curvatures(self, point: Point, *, check: bool = False) -> np.ndarray:
         """The loss's second derivative in each output."""
 
         def slopes(change: np.ndarray) -> np.ndarray:
@@ -60,7 +61,7 @@ class Squares:
             )
         return found
 
-    def rest_bends(self, point: Point) -> np.ndarray | None:
+    def rest_curvatures(self, point: Point) -> np.ndarray | None:
         """The same in each weight, of the rest, if that is a sum of squares of weights."""
         still = np.zeros(self.size)
         found = constant_diagonal(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 from keras import layers
 
-from kgrad._structure.layer_tree import places
+from kgrad._structure.layer_tree import layer_sites
 
 _BY_CLASS = {layers.LeakyReLU: "leaky_relu", layers.ELU: "elu", layers.Softmax: "softmax"}
 _ALIASES = {"swish": "silu", "hardswish": "hardsilu", "exp": "exponential"}
@@ -30,7 +30,7 @@ def activation_uses(model: keras.Layer) -> Iterator[ActivationUse]:
     ]
     for layer, path in {
         model: model.name,
-        **{place.layer: place.path for place in places(model)},
+        **{site.layer: site.path for site in layer_sites(model)},
     }.items():
         if name := _name_of_layer(layer):
             yield ActivationUse(name, path, layer, "call")

@@ -11,7 +11,7 @@ from keras import activations, layers, ops
 
 from kgrad._backend.keras_internals import graph_steps
 from kgrad._core.masks import get_mask
-from kgrad._core.taps import overrides
+from kgrad._core.taps import is_replaced, overrides
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
 from kgrad._structure.inputs import declared_inputs
@@ -41,7 +41,7 @@ def is_untouched(layer: keras.Layer) -> bool:
         and layer.activity_regularizer is None
         and not any(tap.owner is layer for tap in overrides())
         and not getattr(layer, "lora_enabled", False)
-        and not {"call", "affine", "convolution_op"} & vars(layer).keys()
+        and not any(is_replaced(layer, name) for name in ("call", "affine", "convolution_op"))
     )
 
 
@@ -78,11 +78,11 @@ def _before_any_branch(model: keras.Layer) -> Iterator[keras.Layer]:
         return
     tensor, steps = model.input, graph_steps(model)
     while not any(tensor is output for output in model.outputs):
-        readers = [step for step in steps if any(tensor is each for each in step[1])]
-        if len(readers) != 1 or tuple(map(len, readers[0][1:])) != (1, 1):
+        readers = [step for step in steps if any(tensor is each for each in step.inputs)]
+        if len(readers) != 1 or len(readers[0].inputs) != 1 or len(readers[0].outputs) != 1:
             return
-        ((operation, _, (tensor,)),) = readers
-        yield operation
+        (tensor,) = readers[0].outputs
+        yield readers[0].operation
 
 
 def _unnest(model: keras.Layer) -> list[keras.Layer]:

@@ -9,7 +9,7 @@ from kgrad._backend import native
 from kgrad._core.structures import describe, leaf_names
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Structure
-from kgrad._structure.layer_tree import forward_model, places, uses_dtype
+from kgrad._structure.layer_tree import forward_model, layer_sites, uses_dtype
 
 
 def declared_inputs(model: Any) -> Structure:
@@ -82,9 +82,9 @@ def check_shapes(model: Any, x: Structure) -> None:
 def no_derivative_error(model: Any, names: list[str]) -> ValueError:
     """The error for an output that does not depend differentiably on any of `names`."""
     embeddings = [
-        place.path
-        for place in (places(model) if isinstance(model, keras.Layer) else ())
-        if isinstance(place.layer, keras.layers.Embedding) and place.path not in names
+        site.path
+        for site in (layer_sites(model) if isinstance(model, keras.Layer) else ())
+        if isinstance(site.layer, keras.layers.Embedding) and site.path not in names
     ]
     remedy = (
         f"Token ids have none: differentiate with respect to their embedding ({embeddings}), as "

@@ -9,11 +9,19 @@ import keras
 from kgrad._backend.keras_internals import direct_sublayers, float64_is_honoured
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
+    """A place in a model at which a derivative can be taken: a layer's output, or an input."""
+
+    #: The layer's path, or the name by which `wrt` asked for the site.
     path: str
-    layer: keras.Layer
-    #: The enclosing layer that runs this one repeatedly, if any.
-    repeated_by: keras.Layer | None
+    #: `None` for an input.
+    layer: keras.Layer = None
+    #: The enclosing layer that runs this one repeatedly, if there is one.
+    repeated_by: keras.Layer | None = None
+    #: Which call of the layer is meant, if it runs several times.
+    call: int | None = None
+    #: For an input, its position among the leaves of `x`.
+    position: int | None = None
 
 
 def unwrap(model: Any) -> Any:
@@ -40,19 +48,19 @@ def require_layer(model: Any) -> keras.Layer:
     return inner
 
 
-def places(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[Place]:
+def layer_sites(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[Site]:
     """Every layer below `layer`, depth first. A shared layer appears once per parent."""
     repeats = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
     if loop is None and (repeats or getattr(layer, "_kgrad_repeats_sublayers", False)):
         loop = layer
     for child in direct_sublayers(layer):
         if not isinstance(child, keras.layers.InputLayer):
-            yield Place(prefix + child.name, child, loop)
-            yield from places(child, f"{prefix}{child.name}/", loop)
+            yield Site(prefix + child.name, child, loop)
+            yield from layer_sites(child, f"{prefix}{child.name}/", loop)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    return [layer, *(place.layer for place in places(layer))]
+    return [layer, *(site.layer for site in layer_sites(layer))]
 
 
 def weight_paths(layer: keras.Layer) -> dict[int, str]:
@@ -60,10 +68,10 @@ def weight_paths(layer: keras.Layer) -> dict[int, str]:
     weights = layer.weights
     paths = {id(weight): weight.path for weight in weights}
     counts = collections.Counter(paths.values())
-    for place in places(layer):  # Deeper places come later and win.
-        for weight in place.layer.weights:
+    for site in layer_sites(layer):  # Deeper places come later and win.
+        for weight in site.layer.weights:
             if counts[weight.path] > 1:
-                paths[id(weight)] = f"{place.path}/{weight.name}"
+                paths[id(weight)] = f"{site.path}/{weight.name}"
     seen: collections.Counter[str] = collections.Counter()
     for key, path in paths.items():
         paths[key] = f"{path}_{seen[path]}" if seen[path] else path
@@ -76,6 +84,11 @@ def is_plain_dense(layer: Any) -> bool:
     kind = type(layer)
     ours = "_kgrad_plain_affine" in vars(kind) and kind.__module__.startswith("kgrad.")
     return ours or kind is keras.layers.Dense
+
+
+def half_dtype(model: keras.Layer) -> str | None:
+    """The coarsest 16-bit type in which a layer of the model computes, if there is one."""
+    return next((dtype for dtype in ("bfloat16", "float16") if uses_dtype(model, dtype)), None)
 
 
 def uses_dtype(model: Any, dtype: str) -> bool:

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
-from kgrad._core.state import isolated
+from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure
-from kgrad._engine.loop import Batch, steps_through
+from kgrad._data.arrays import narrowed
+from kgrad._data.rows import count_rows
 from kgrad._function.loss import total_loss
+from kgrad._structure.inputs import float_dtype
 from kgrad._structure.layer_tree import uses_dtype
 
 
@@ -30,26 +32,27 @@ class BatchGradient:
     def __call__(self, model: keras.Model, batches: Iterable[Structure]) -> dict[int, np.ndarray]:
         """The mean over `(x, y, sample_weight)` batches, by id of the weight."""
         weights, totals, rows = model.trainable_weights, [0.0] * len(model.trainable_weights), 0
-        narrowed = (tree.map_structure(_as_floatx, batch) for batch in batches)
-        for step in steps_through(
-            self._program,
+        kernel, variables = (
             functools.partial(self._kernel, model),
             model.variables + model.metrics_variables,
-            (Batch(x, argument=(y, sample_weight)) for x, y, sample_weight in narrowed),
-        ):
-            gradients = [gradient.astype("float64") for gradient in step.run()]
-            totals = [total + step.rows * gradient for total, gradient in zip(totals, gradients)]
-            rows += step.rows
+        )
+        for batch in batches:
+            count = count_rows(batch)
+            found = run_program(
+                self._program, kernel, variables, narrowed(batch, float_dtype(model))
+            )
+            totals = [total + count * each.astype("float64") for total, each in zip(totals, found)]
+            rows += count
         return {id(weight): np.asarray(total) / rows for weight, total in zip(weights, totals)}
 
-    def _kernel(self, model: keras.Model, batch: Batch) -> list[Tensor]:
+    def _kernel(self, model: keras.Model, batch: Structure) -> list[Tensor]:
         weights = model.trainable_weights
-        x = as_tensors(model, batch.x, differentiated=False)
+        x = as_tensors(model, batch[0], differentiated=False)
 
         def loss(_: Structure) -> tuple[Tensor, None]:
             # Weight regularizers read their weights from the innermost scope's own mapping.
             with isolated([(weight, weight.value) for weight in weights]) as scope:
-                value = total_loss(model, x, *batch.argument, training=True)
+                value = total_loss(model, x, *batch[1:], training=True)
             order = {key: position for position, key in enumerate(scope.reads)}
             self.weights = sorted(weights, key=lambda weight: order.get(id(weight), len(order)))
             return value, None
@@ -58,8 +61,3 @@ class BatchGradient:
         gradients = linearized.pull([ops.ones_like(linearized.y)])
         self.unreached = {id(w) for w, reached in zip(weights, linearized.connected) if not reached}
         return gradients
-
-
-def _as_floatx(array: np.ndarray | None) -> np.ndarray | None:
-    narrow = array is not None and array.dtype == "float64"
-    return np.asarray(array, keras.config.floatx()) if narrow else array

@@ -6,7 +6,7 @@ import keras
 
 from kgrad._core.tensors import is_float
 from kgrad._structure.layer_tree import weight_paths
-from kgrad._structure.sites import matching_places
+from kgrad._structure.sites import matching_sites
 
 #: Variables, layers, or the paths of either.
 WeightsLike: TypeAlias = Any
@@ -24,7 +24,7 @@ def chosen_weights(model: keras.Layer, weights: WeightsLike) -> dict[str, keras.
             found = (
                 [every[item]]
                 if item in every
-                else [w for p in matching_places(model, item) for w in p.layer.trainable_weights]
+                else [w for p in matching_sites(model, item) for w in p.layer.trainable_weights]
             )
         else:
             found = item.trainable_weights if isinstance(item, keras.Layer) else [item]

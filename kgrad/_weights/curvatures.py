@@ -1,8 +1,6 @@
 """The curvature of the loss, as an operator that is never formed."""
 
 import copy
-import dataclasses
-import itertools
 import math
 from typing import Any, TypeAlias
 
@@ -10,22 +8,24 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.verdicts import Head
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import stopped
-from kgrad._core.structures import floats_of, widened
+from kgrad._core.structures import floats_of, present_leaves, widened
 from kgrad._core.types import Data, LossLike, Structure, TensorFunction
-from kgrad._engine.batching import Batching
-from kgrad._engine.loop import Batch
-from kgrad._engine.loss_query import LossQuery
-from kgrad._function.heads import Head
-from kgrad._function.loss import loss_sources, outputs_from
+from kgrad._engine.loop import Kernel, steps_of
+from kgrad._engine.preparing import prepare
+from kgrad._engine.query import Batch, Query
+from kgrad._engine.question import Batching, Question
+from kgrad._function.loss import DataLoss, loss_sources, outputs_from
 from kgrad._function.model_function import ForwardPass
 from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_names
 from kgrad._settings.extras import require_extra
 from kgrad._structure.layer_tree import require_layer
 from kgrad._weights.choosing import WeightsLike, chosen_weights
+from kgrad._weights.per_example import reached_weights, weights_by_path
 
 #: `scipy.sparse.linalg.LinearOperator`, which cannot be named without importing SciPy.
 LinearOperator: TypeAlias = Any
@@ -74,77 +74,54 @@ def curvature(
     (kind,) = require_names("kind", [kind], list(_PRODUCTS))
     selection = Selection.of(None, output, None, False, preprocess)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    query = LossQuery(model, x, y, loss, sample_weight, selection, batching, of_weights=True)
+    question = Question(model, selection, batching, DataLoss.of(model, loss), True, of_weights=True)
+    query = prepare(question, x, y, sample_weight)
     chosen = chosen_weights(require_layer(model), weights)
-    variables, key = list(chosen.values()), (query.loss_key, tuple(chosen))
-
-    def counts(batch: Batch) -> Structure:
-        return [
-            count
-            for _, count in query.data_loss(batch).fractions(
-                query.function, query.function.run(batch.x).outputs
-            )
-        ]
-
-    def product(batch: Batch) -> Structure:
-        return widened(_PRODUCTS[kind](query, batch, variables))
-
-    def reached(batch: Batch) -> Structure:
-        linearized = Linearization(
-            lambda _: (query.losses(batch, query.function.run(batch.x).outputs), None),
-            [],
-            variables=variables,
-        )
-        linearized.pull([ops.ones_like(linearized.y)])
-        return {path: ops.zeros(1) for path in itertools.compress(chosen, linearized.connected)}
-
-    found = query.remember(("reached", query.key, key), lambda: query.trial_step(reached).run())
-    if missing := [path for path in chosen if path not in found]:
+    reached = reached_weights(query, tuple(chosen))
+    if missing := [path for path in chosen if path not in reached]:
         raise ValueError(
             f"The loss does not depend differentiably on {missing[:20]}. Leave them out with "
             "`weights=`."
         )
-    batches = []
-    for step in query.steps(
-        (kind, key),
-        product,
-        query.capacity(2),
-        width=2,
-        edit=copy.deepcopy if query.source.is_stream else None,
-    ):
+    kernel, batches, held = Kernel(_product, (kind, tuple(chosen))), [], 0
+    keep = copy.deepcopy if query.source.is_stream else None  # A generator may reuse its buffer.
+    for step in steps_of(query, kernel, query.capacity(2), width=2, edit=keep):
         batches.append(step)
-        query.source.check_growth(
-            len(batches)
-            * sum(leaf.nbytes for leaf in tree.flatten(step.batch.x) if leaf is not None)
-        )
-    # What each mean divides by is that of all the rows, with their masks.
-    parts = [
-        dataclasses.replace(step, program=query.program(("counts", key)), kernel=counts).run()
-        for step in batches
-    ]
+        held += sum(leaf.nbytes for leaf in present_leaves(step.batch.x))
+        query.source.check_growth(held)
+    # Each mean divides by the count of all the rows, with their masks.
     totals = [
         1.0 if each[0] is None else sum(part.sum(dtype="float64") for part in each)
-        for each in zip(*parts)
+        for each in zip(*(step.run(Kernel(_counts)) for step in batches))
     ]
     scales = np.array([1 / total if total else 0 for total in totals], query.dtype)
-    ends = np.cumsum([math.prod(variable.shape) for variable in variables])
+    shapes = [tuple(variable.shape) for variable in chosen.values()]
+    ends = np.cumsum(list(map(math.prod, shapes)))
 
     def multiply(vector: np.ndarray) -> np.ndarray:
         size = np.abs(vector).max() or 1.0
         pieces = np.split((np.ravel(vector) / size).astype(query.dtype), ends[:-1])
-        directions = [piece.reshape(variable.shape) for piece, variable in zip(pieces, variables)]
-        result = np.zeros(ends[-1])
+        directions, result = list(map(np.reshape, pieces, shapes)), np.zeros(ends[-1])
         for step in batches:
-            shares = np.outer(scales, np.arange(step.padded_rows) < step.rows)
-            whole = dataclasses.replace(step, rows=step.padded_rows)
-            result += np.concatenate([each.ravel() for each in whole.run(shares, *directions)])
+            products = step.run_whole(kernel, np.outer(scales, step.real_rows()), *directions)
+            result += np.concatenate([each.ravel() for each in products])
         return result * size
 
     return linalg.LinearOperator((ends[-1], ends[-1]), multiply, multiply, dtype=query.dtype)
 
 
-def _total(query: LossQuery, batch: Batch, outputs: Structure) -> Tensor:
-    fractions = query.data_loss(batch).fractions(query.function, outputs)
+def _counts(query: Query, batch: Batch) -> list[Tensor | None]:
+    outputs = query.function.run(batch.x).outputs
+    return [count for _, count in query.loss(batch).fractions(query.function, outputs)]
+
+
+def _product(query: Query, batch: Batch, kind: str, paths: tuple[str, ...]) -> list[Tensor]:
+    """The batch shares each row's weight in each loss, and then a direction for each weight."""
+    return widened(_PRODUCTS[kind](query, batch, [weights_by_path(query)[path] for path in paths]))
+
+
+def _total(query: Query, batch: Batch, outputs: Structure) -> Tensor:
+    fractions = query.loss(batch).fractions(query.function, outputs)
     return sum(ops.sum(values * batch.shared[0][at]) for at, (values, _) in enumerate(fractions))
 
 
@@ -160,7 +137,7 @@ def _second_derivative(
     return Linearization(gradient, x, variables=variables).pull(directions)
 
 
-def _hessian(query: LossQuery, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
+def _hessian(query: Query, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
     return _second_derivative(
         lambda _: _total(query, batch, query.function.run(batch.x).outputs),
         [],
@@ -169,11 +146,11 @@ def _hessian(query: LossQuery, batch: Batch, variables: list[keras.Variable]) ->
     )
 
 
-def _gauss_newton(query: LossQuery, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
+def _gauss_newton(query: Query, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
     heads: list[Head] = []
 
     def sources(_: Structure) -> tuple[Structure, None]:
-        run = query.data_loss(batch).with_own_logits(query.function, query.function.run(batch.x))
+        run = query.loss(batch).with_own_logits(query.function, query.function.run(batch.x))
         heads.extend(run.heads)
         return (loss_sources(run), tree.map_structure(stopped, run.outputs)), None
 

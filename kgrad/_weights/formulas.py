@@ -1,8 +1,8 @@
 """Each example's weight gradient, from what went into a layer and the gradient at what came out."""
 
+import collections
 import itertools
 import math
-import re
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -10,16 +10,22 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from kgrad._analysis.weight_uses import (
+    CONVOLUTIONS,
+    DEPTHWISE,
+    NORMALIZATIONS,
+    WeightUses,
+    contracted_axes,
+    visiting,
+)
 from kgrad._backend import Tensor
-from kgrad._core.state import isolated
+from kgrad._backend.keras_internals import Scope
+from kgrad._core.linearization import Linearization
+from kgrad._core.structures import distinct
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Shape
-from kgrad._structure.chains import is_untouched
-from kgrad._structure.layer_tree import is_plain_dense
+from kgrad._function.interception import in_place_of
 
-_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_NORMS = (layers.LayerNormalization, layers.BatchNormalization)
 #: For each call of a layer, its input and the gradient before its activation.
 Calls: TypeAlias = list[tuple[Tensor, Tensor]]
 
@@ -34,8 +40,12 @@ class Gradients:
     def of(cls, whole: Tensor) -> "Gradients":
         return cls(lambda: whole)
 
-    def squared_norms(self) -> Tensor:
-        return sum_rows(ops.square(self.whole()))
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
+        """For each row, the squared norm, and the size of the terms that were added up for it.
+
+        Where the first is far below the second, those terms have cancelled and rounding is left.
+        """
+        return _sum_of(ops.square(self.whole()), signed=False)
 
     def summed_squares(self, counted: Tensor) -> Tensor:
         """Over the rows, each weighted by `counted`."""
@@ -51,13 +61,14 @@ class _Products(Gradients):
         )
         self._left, self._right, self._shape = left, right, shape
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
         (_, places, inputs), units = self._left.shape, self._right.shape[2]
         if places == 1:
-            return sum_rows(ops.square(self._left)) * sum_rows(ops.square(self._right))
+            squares = sum_rows(ops.square(self._left)) * sum_rows(ops.square(self._right))
+            return squares, squares
         if places * (inputs + units) > inputs * units:
             return super().squared_norms()
-        return sum_rows(_gram(self._left) * _gram(self._right))
+        return _sum_of(_gram(self._left) * _gram(self._right))
 
     def summed_squares(self, counted: Tensor) -> Tensor:
         if self._left.shape[1] > 1:
@@ -73,25 +84,36 @@ class _Lookups(Gradients):
         )
         self._ids, self._upstream = ids, upstream
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
         same = self._ids[:, :, None] == self._ids[:, None]
-        return sum_rows(ops.where(same, _gram(self._upstream), 0))
+        return _sum_of(ops.where(same, _gram(self._upstream), 0))
 
 
-def point_of(layer: keras.Layer) -> str | None:
-    """Where the upstream is taken, "activation" or "call", if the layer has a formula."""
-    if not is_untouched(layer) or getattr(layer, "data_format", "channels_last") != "channels_last":
-        return None
-    kind = type(layer)
-    if is_plain_dense(layer) or kind in _DEPTHWISE or (kind in _CONVOLUTIONS and layer.groups == 1):
-        return "activation" if callable(layer.activation) else None
-    if kind is layers.EinsumDense:
-        return "activation" if callable(layer.activation) and _contracted(layer.equation) else None
-    # For a normalisation over other axes than the last, the trial finds the formula wrong.
-    return "call" if kind in (*_NORMS, layers.Embedding) else None
+def formula_gradients(
+    model: keras.Layer, uses: WeightUses, values: Callable[[], Tensor]
+) -> dict[int, Gradients]:
+    """By id, the gradients of the sum of `values()` in the weights of `uses`, from one pullback."""
+    owners = distinct(layer for layer, _ in uses.calls)
+
+    def shifted(offsets: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        # The gradient in a zero that is added to a layer's result is the upstream of that layer.
+        inputs: list[Tensor] = []
+
+        def shift(_: keras.Layer, x: Tensor, z: Tensor) -> Tensor:
+            inputs.append(x)
+            return in_place_of(z, z + offsets[len(inputs) - 1])
+
+        with visiting(model, owners, shift, [None]):
+            return values(), inputs
+
+    linearized = Linearization(shifted, [ops.zeros(shape, "float32") for _, shape in uses.calls])
+    upstreams, calls = linearized.pull([ops.ones_like(linearized.y)]), collections.defaultdict(list)
+    for (layer, _), x, upstream in zip(uses.calls, linearized.aux, upstreams):
+        calls[layer].append((x, upstream))
+    return {key: each for layer in owners for key, each in _of_layer(layer, calls[layer]).items()}
 
 
-def gradients_of(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
+def _of_layer(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
     """By id of the weight."""
     kind, found = type(layer), {}
 
@@ -110,18 +132,19 @@ def gradients_of(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
 
     if kind is layers.Embedding:
         ids = joined(lambda x, _: ops.cast(x, "int32"), 1)[..., 0]
+        ids = ops.where(ids < 0, ids + layer.input_dim, ids)  # Keras counts those from the end.
         return {
             id(layer.embeddings): _Lookups(
                 ids, joined(lambda _, up: up, layer.output_dim), layer.input_dim
             )
         }
-    if kind in _NORMS:
+    if kind in NORMALIZATIONS:
         summed(layer.gamma, lambda x, upstream: upstream * _normalized(layer, x))
         summed(layer.beta, lambda _, upstream: upstream)
         return found
     summed(layer.bias, lambda _, upstream: upstream)
     shape = tuple(layer.kernel.shape)
-    if kind in _DEPTHWISE:
+    if kind in DEPTHWISE:
         # Each channel's window meets only that channel's own outputs.
         def own_channels(x: Tensor, upstream: Tensor) -> Tensor:
             return ops.concatenate(
@@ -134,8 +157,10 @@ def gradients_of(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
 
         summed(layer.kernel, own_channels)
         return found
-    inputs = math.prod(shape[: _contracted(layer.equation) if kind is layers.EinsumDense else -1])
-    left = joined(lambda x, up: _patches(layer, x, up) if kind in _CONVOLUTIONS else x, inputs)
+    inputs = math.prod(
+        shape[: contracted_axes(layer.equation) if kind is layers.EinsumDense else -1]
+    )
+    left = joined(lambda x, up: _patches(layer, x, up) if kind in CONVOLUTIONS else x, inputs)
     return found | {
         id(layer.kernel): _Products(
             left, joined(lambda _, up: up, math.prod(shape) // inputs), shape
@@ -159,8 +184,8 @@ def _windows(
     ):
         span = (made - 1) * stride + 1
         missing = max(0, span + (size - 1) * rate - have)
-        before = missing if layer.padding == "causal" else missing // 2
-        pads.append((before, missing - before))
+        before = (size - 1) * rate if layer.padding == "causal" else missing // 2
+        pads.append((before, max(0, missing - before)))
         slices.append([slice(at * rate, at * rate + span, stride) for at in range(size)])
     x = ops.pad(x, [(0, 0), *pads, (0, 0)]) if np.any(pads) else x
     x, whole = ops.moveaxis(x, -1, 1) if channels_first else x, [slice(None)] * (1 + channels_first)
@@ -168,17 +193,16 @@ def _windows(
 
 
 def _normalized(layer: keras.Layer, x: Tensor) -> Tensor:
+    """The layer's output before it is scaled and shifted."""
     neutral = [(layer.gamma, ops.ones(layer.gamma.shape))]
     neutral += [] if layer.beta is None else [(layer.beta, ops.zeros(layer.beta.shape))]
-    with isolated(neutral):
+    with Scope(neutral):
         return layer.call(x)
 
 
-def _contracted(equation: str) -> int:
-    """How many of the kernel's first axes meet the input's last, if it is such a plain product."""
-    x, kernel, y = re.split(",|->", equation)
-    count = len(set(x) & set(kernel))
-    return count if count and x.endswith(kernel[:count]) and y == x[:-count] + kernel[count:] else 0
+def _sum_of(terms: Tensor, signed: bool = True) -> tuple[Tensor, Tensor]:
+    total = sum_rows(terms)
+    return total, sum_rows(ops.abs(terms)) if signed else total
 
 
 def _gram(vectors: Tensor) -> Tensor:

@@ -1,247 +1,269 @@
-"""Each example's weight gradients: by formula where that is seen to hold, else by autodiff."""
+"""Each example's weight gradients: by formula where the analysis allows one, else by autodiff."""
 
-import contextlib
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.cache import remembered
+from kgrad._analysis.probes import attempt
+from kgrad._analysis.samples import sample_rows
+from kgrad._analysis.verdicts import Until, Verdict, require_own_rows
+from kgrad._analysis.weight_uses import WeightUses, weight_uses
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
-from kgrad._core.passes import tracing
 from kgrad._core.state import isolated
-from kgrad._core.structures import replace_leaves, widened
+from kgrad._core.structures import replace_leaves, to_tensors, widened
 from kgrad._core.tensors import ramp
-from kgrad._core.types import Data, LossLike, Structure
-from kgrad._data.streams import has_targets, is_stream
-from kgrad._engine.batching import Batching
-from kgrad._engine.loop import Batch, Step
-from kgrad._engine.loss_query import LossQuery
-from kgrad._engine.query import Query
-from kgrad._engine.source import slice_rows
-from kgrad._function.selection import Selection
-from kgrad._structure.layer_tree import all_layers, require_layer, uses_dtype
+from kgrad._core.types import Structure
+from kgrad._data.arrays import narrowed
+from kgrad._data.rows import count_rows, slice_rows
+from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.query import Batch, Query
+from kgrad._structure.layer_tree import require_layer, uses_dtype, weight_paths
 from kgrad._weights.choosing import WeightsLike, chosen_weights
-from kgrad._weights.formulas import Gradients, gradients_of, point_of
-from kgrad._weights.upstreams import upstreams_at
+from kgrad._weights.formulas import Gradients, formula_gradients
 
 #: Turns the `Gradients` of a weight into what is wanted. It also gets a 1 for each real row.
 Reduction: TypeAlias = Callable[[Gradients, Tensor], Tensor]
+Paths: TypeAlias = tuple[str, ...]
 #: The passes that a row counts for: its upstreams are kept, and a convolution's windows.
 WIDTH = 2
 # Each use of a weight leaves a gradient of its own, until they are added.
 _USES = 4
+# A squared norm this far below its terms has lost half of its digits.
+_CANCELLED = 1e-3
+# No weight has this path. Under it, the kernel reports that a batch does not fit the plan.
+_STALE = ""
 
 
 class Plan(NamedTuple):
-    #: The paths of the weights that take a formula, and of those that do not.
-    by_formula: tuple[str, ...]
-    by_row: tuple[str, ...]
-    #: Whether autodiff can take those rows side by side.
-    vectorized: bool
-    #: Whether the trial's gradients were finite and not zero, and so could tell.
-    settled: bool
+    """The way in which each weight gets its gradients. The weights go by their paths."""
+
+    by_formula: Paths = ()
+    #: By autodiff, with the rows side by side.
+    vectorized: Paths = ()
+    #: By autodiff, one row after another. This is the general path.
+    looped: Paths = ()
+    #: The result did not depend on these when the plan was made.
+    unreached: Paths = ()
 
 
 class ExampleGradients:
-    """Of the loss if there are targets, else of the target."""
+    """The gradients of each example's loss if the query has one, and else of its target."""
 
-    def __init__(
-        self,
-        model: keras.Layer,
-        x: Data,
-        y: Data,
-        weights: WeightsLike,
-        loss: LossLike,
-        sample_weight: Data,
-        selection: Selection,
-        batching: Batching,
-        *,
-        of_loss: bool = False,
-    ) -> None:
-        of_loss |= y is not None or loss is not None or sample_weight is not None
-        if is_stream(x) and not of_loss:
-            x, of_loss = has_targets(require_layer(model), x)
-            of_loss &= selection.target.kind == "default"
-        if of_loss and (selection.target.kind != "default" or selection.logits):
-            raise ValueError(
-                "With `y` the loss is differentiated, so `target` and `logits` do not apply. Leave "
-                "out one or the other."
-            )
-        self.query = (
-            LossQuery(model, x, y, loss, sample_weight, selection, batching, of_weights=True)
-            if of_loss
-            else Query(model, x, selection, batching, of_weights=True)
-        )
-        self.query.rows.require_own_rows(self.query.model, "A weight gradient")
-        self.weights = chosen_weights(require_layer(model), weights)
-        self._key = self.query.key, getattr(self.query, "loss_key", None), tuple(self.weights)
-        self.plan = self.query.remember(
-            ("plan", self._key), self._make_plan, lambda plan: plan.settled
-        )
+    def __init__(self, query: Query, weights: WeightsLike = None) -> None:
+        require_own_rows(query.rows, "A weight gradient")
+        self.query = query
+        self.weights = chosen_weights(require_layer(query.question.model), weights)
+        self.size = sum(math.prod(weight.shape) for weight in self.weights.values())
+        self.plan = _make_plan(query, tuple(self.weights)).value
 
-    def results(
-        self, name: str, reduce: Reduction, *, per_row: bool, width: int
-    ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """Each batch's rows, and `reduce` of each reached weight: a sum, unless `per_row`."""
-        query, plan = self.query, self.plan
-        looped = () if plan.vectorized else plan.by_row
+    def whole(self) -> Iterator[tuple[Step, dict[str, np.ndarray]]]:
+        """For each batch, the gradients themselves."""
+        return self._results(_whole, WIDTH + self.size // self.query.shapes.activations)
 
-        def together(batch: Batch) -> Structure:
-            found = self._by_formula(batch, plan.by_formula) if plan.by_formula else {}
-            found |= self._vectorized(batch, plan.by_row) if plan.vectorized else {}
-            return {path: reduce(each, batch.shared[0]) for path, each in found.items()}
+    def squared_norms(self) -> Iterator[np.ndarray]:
+        for step, found in self._results(_squared_norms, WIDTH):
+            squares, terms = sum(found.values(), np.zeros((step.rows, 2), self.query.dtype)).T
+            for row in np.flatnonzero(squares < _CANCELLED * terms).tolist():
+                again = self._one_row(step, row, tuple(self.weights), _squared_norms)
+                squares[row] = sum(each[0, 0] for each in again.values())
+            yield squares
 
-        def by_row(batch: Batch) -> Structure:
-            gradients = self.of_batch(batch, looped, batch.shared[0])
-            return {
-                path: reduce(Gradients.of(g[None]), ops.ones((1,), g.dtype))
-                for path, g in gradients.items()
-            }
+    def summed_squares(self, width: int) -> Iterator[tuple[Step, dict[str, np.ndarray]]]:
+        """For each batch, the squares of the gradients summed over its rows."""
+        return self._results(_summed_squares, width)
 
-        if plan.vectorized:
-            size = sum(math.prod(self.weights[path].shape) for path in plan.by_row)
-            width += _USES * size // query.survey.activations
-        key = name, self._key, plan
-        for step in query.steps(key, together, query.capacity(width), width=width):
-            places, found = np.arange(step.padded_rows), {}
-            if plan.by_formula or plan.vectorized:
-                whole = step if per_row else dataclasses.replace(step, rows=step.padded_rows)
-                found = whole.run((places < step.rows).astype(query.dtype))
-            if looped:
-                single = dataclasses.replace(
-                    step, program=query.program(("by row", key)), kernel=by_row
-                )
-                parts = (self._one_row(single, row) for row in range(step.rows))
-                if per_row:
-                    found |= tree.map_structure(lambda *each: np.concatenate(each), *parts)
-                else:
-                    found |= functools.reduce(functools.partial(tree.map_structure, np.add), parts)
-            yield step.rows, found
+    def _results(self, reduce: Reduction, width: int) -> Iterator[tuple[Step, dict[str, Any]]]:
+        """For each batch, `reduce` of each weight that it reaches."""
+        query, plan, per_row = self.query, self.plan, reduce is not _summed_squares
+        size = sum(math.prod(self.weights[path].shape) for path in plan.vectorized)
+        width += _USES * size // query.shapes.activations
+        kernel = Kernel(_together, (plan, reduce))
+        for step in steps_of(query, kernel, query.capacity(width), width=width):
+            found = (step.run if per_row else step.run_whole)(kernel, step.real_rows())
+            is_stale = found.pop(_STALE, None) is not None
+            for row in range(step.rows if is_stale or plan.looped else 0):
+                paths = tuple(self.weights) if is_stale else plan.looped
+                for path, part in self._one_row(step, row, paths, reduce).items():
+                    if per_row and path not in found:
+                        found[path] = np.zeros((step.rows, *part.shape[1:]), part.dtype)
+                    if per_row:
+                        found[path][row] = part[0]
+                    else:
+                        found[path] = found.get(path, 0) + part
+            yield step, found
 
-    def whole(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """The `results` that are the gradients themselves."""
-        width = WIDTH + self.size // self.query.survey.activations
-        return self.results("whole", lambda each, _: each.whole(), per_row=True, width=width)
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.weights.values())
-
-    def values(self, batch: Batch) -> Tensor:
-        """What is differentiated, `(rows,)`."""
-        function = self.query.function
-        run = function.run(batch.x)
-        if isinstance(self.query, LossQuery):
-            return self.query.losses(batch, run.outputs)
-        y, head = function.pick(run)
-        function.warn_if_logits_are_summed(y, head)
-        return function.target.scalar(y, function.target.choose(y, head, batch.indices))
-
-    def of_batch(self, batch: Batch, paths: Sequence[str], shares: Tensor) -> dict[str, Tensor]:
-        """By autodiff, the sum of the rows' gradients times their `shares`, for those reached."""
-        variables = [self.weights[path] for path in paths]
-        linearized = Linearization(
-            lambda _: (self.values(batch), None),
-            [],
-            variables=variables,
-            half=uses_dtype(self.query.model, "float16"),
-        )
-        gradients = widened(linearized.pull([shares]))
-        return dict(itertools.compress(zip(paths, gradients), linearized.connected))
-
-    def _one_row(self, step: Step, row: int) -> dict[str, np.ndarray]:
-        dtype = self.query.dtype
+    def _one_row(self, step: Step, row: int, paths: Paths, reduce: Reduction) -> dict[str, Any]:
+        """If the row's place in its batch matters, the batch is run and the other rows count 0."""
+        shares = (np.arange(step.padded_rows) == row).astype(self.query.dtype)
         if self.query.is_free:
-            return dataclasses.replace(
-                step,
-                batch=Batch(*slice_rows(tuple(step.batch), row, row + 1)),
-                rows=1,
-                padded_rows=1,
-            ).run(np.ones(1, dtype))
-        return dataclasses.replace(step, rows=step.padded_rows).run(
-            np.eye(step.padded_rows, dtype=dtype)[row]
+            alone = Batch(*slice_rows(tuple(step.batch), row, row + 1))
+            step, shares = Step(self.query, alone, step.start + row, 1), shares[row : row + 1]
+        return step.run_whole(Kernel(_of_weighted_rows, (paths, reduce)), shares)
+
+
+@remembered
+def reached_weights(query: Query, paths: Paths) -> Paths:
+    """Those on which the result depends differentiably."""
+    found: list[str] = []
+
+    def examine(x: Structure) -> None:
+        found.extend(_by_autodiff(query, _sample_batch(query, x), paths, ops.ones(count_rows(x))))
+
+    query.analysis.dry_run(examine)
+    return tuple(found)
+
+
+@remembered
+def weights_by_path(query: Query) -> dict[str, keras.Variable]:
+    model = require_layer(query.question.model)
+    paths = weight_paths(model)
+    return {paths[id(weight)]: weight for weight in model.weights}
+
+
+@remembered
+def _make_plan(query: Query, paths: Paths) -> Verdict[Plan]:
+    if not (reached := reached_weights(query, paths)):
+        raise ValueError(
+            f"The result does not depend differentiably on any of the weights {list(paths)[:20]}."
         )
-
-    def _vectorized(self, batch: Batch, paths: Sequence[str]) -> dict[str, Gradients]:
-        per_row = list(batch[:-1])
-        leaves = tree.flatten(per_row)
-        given = [position for position, leaf in enumerate(leaves) if leaf is not None]
-
-        def of_row(tensors: list[Tensor]) -> list[Tensor]:
-            row = Batch(*replace_leaves(per_row, given, tensors))
-            with isolated():
-                found = self.of_batch(row, paths, ops.ones((1,)))
-            return [found[path] for path in paths]
-
-        stacked = native.map_rows(of_row, [leaves[position] for position in given])
-        return dict(zip(paths, map(Gradients.of, stacked)))
-
-    def _by_formula(self, batch: Batch, paths: Collection[str]) -> dict[str, Gradients]:
-        wanted = {id(self.weights[path]): path for path in paths}
-        owners = [
-            layer
-            for layer in dict.fromkeys(all_layers(self.query.model))
-            if point_of(layer) and wanted.keys() & set(map(id, layer.weights))
-        ]
-        found: dict[int, Gradients] = {}
-        for layer, calls in upstreams_at(
-            self.query.model, owners, lambda: self.values(batch), batch.x
-        ).items():
-            # A layer that does not keep the rows on its first axis has no formula.
-            with contextlib.suppress(RuntimeError, TypeError, ValueError):
-                found |= gradients_of(layer, calls)
-        return {wanted[key]: gradients for key, gradients in found.items() if key in wanted}
-
-    def _make_plan(self) -> Plan:
-        sizes, reached = self._compare(self._by_formula, list(self.weights))
-        if not reached:
-            raise ValueError(
-                "The result does not depend differentiably on any of the weights "
-                f"{list(self.weights)[:20]}."
-            )
-        # A gradient that is zero here, as behind a dead ReLU, confirms nothing.
-        held = tuple(path for path in _agreeing(sizes) if sizes[path][1] > 0)
-        others = tuple(path for path in self.weights if path in reached and path not in held)
-        vectorized = False
-        if others and self.query.is_free:
-            # Each framework has its own ways to fail at this, and the loop needs none of it.
-            with contextlib.suppress(Exception):
-                vectorized = len(_agreeing(self._compare(self._vectorized, others)[0])) == len(
-                    others
-                )
-        return Plan(held, others, vectorized, bool(_largest(sizes)) or not sizes)
-
-    def _compare(
-        self, method: Callable[[Batch, Any], dict[str, Gradients]], paths: Sequence[str]
-    ) -> tuple[dict[str, np.ndarray], Collection[str]]:
-        """The error and the size of what `method` gives, and the paths that autodiff reaches."""
-
-        def trial(batch: Batch) -> Structure:
-            with tracing() as trace:
-                shares = ramp(self.values(batch))
-            expected, sizes = self.of_batch(batch, paths, shares), {}
-            # A model that takes derivatives uses its kernels backward too, which no formula sees.
-            hopeless = trace.has_derivatives and method == self._by_formula
-            for path, gradients in ({} if hopeless else method(batch, list(expected))).items():
-                whole = gradients.whole()
-                error = ops.tensordot(shares, whole, 1) - expected[path]
-                sizes[path] = ops.stack([ops.max(ops.abs(error)), ops.max(ops.abs(whole))])
-            return sizes, {path: ops.zeros(1) for path in expected}
-
-        return self.query.trial_step(trial).run()
+    owners: dict[int, keras.Layer] = {}
+    query.analysis.dry_run(lambda x: owners.update(_uses(query, _sample_batch(query, x)).owners))
+    by_formula = tuple(path for path in reached if id(weights_by_path(query)[path]) in owners)
+    checks = []
+    if by_formula and not query.is_stock:
+        # The user's code can hide a use from the count, as with a tape of its own.
+        checks.append(_agreeing(query, _by_formula, by_formula))
+        by_formula = checks[-1].value
+    others = tuple(path for path in reached if path not in by_formula)
+    if others and query.is_free:
+        # Each framework has its own ways to fail at vectorising, and the loop needs none of it.
+        checks.append(_agreeing(query, _vectorized, others))
+    vectorized = others if others and query.is_free and checks[-1].value == others else ()
+    unreached = tuple(path for path in paths if path not in reached)
+    plan = Plan(by_formula, vectorized, () if vectorized else others, unreached)
+    until = next((each.until for each in checks if each.until is Until.NEXT_CALL), Until.CHANGED)
+    return Verdict(plan, "the reads of each weight were counted", until)
 
 
-def _largest(sizes: dict[str, np.ndarray]) -> float:
-    return max((size for _, size in sizes.values() if np.isfinite(size)), default=0)
+def _agreeing(query: Query, method: Callable[..., Any], paths: Paths) -> Verdict[Paths]:
+    """Those for which a probe finds no fault in `method`. It can veto a way, but not allow one."""
+
+    def errors(x: Structure) -> dict[str, Tensor]:
+        batch, shares = _sample_batch(query, x), ramp(ops.ones(count_rows(x), query.dtype))
+        expected, sizes = _by_autodiff(query, batch, paths, shares), {}
+        for path, gradients in method(query, batch, paths).items():
+            error = ops.tensordot(shares, whole := gradients.whole(), 1) - expected[path]
+            sizes[path] = ops.stack([ops.max(ops.abs(error)), ops.max(ops.abs(whole))])
+        return sizes
+
+    if (found := attempt(lambda: query.analysis.probe(errors, 3))) is None:
+        return Verdict((), "it failed in a probe")
+    floor = 1e-7 * max((size for _, size in found.value.values() if np.isfinite(size)), default=0)
+    kept = {path for path, (error, size) in found.value.items() if error <= 1e-4 * size + floor}
+    return Verdict(tuple(path for path in paths if path in kept), found.reason, found.until)
 
 
-def _agreeing(sizes: dict[str, np.ndarray]) -> list[str]:
-    largest = _largest(sizes)
-    return [path for path, (error, size) in sizes.items() if error <= 1e-4 * size + 1e-7 * largest]
+def _sample_batch(query: Query, x: Structure) -> Batch:
+    """The rows `x` of a probe, with some targets. A sample weight could only hide something."""
+    rows, targets = count_rows(x), query.source.first_targets
+    if targets is not None:
+        targets = to_tensors(narrowed(sample_rows(targets[0], rows), query.dtype)), None
+    return Batch(x, query.indices and ops.zeros(rows, "int32"), targets)
+
+
+def _together(query: Query, batch: Batch, plan: Plan, reduce: Reduction) -> dict[str, Tensor]:
+    """The kernel for the weights that need no loop. It says if the plan does not fit this batch.
+
+    The user's code may take another branch here than it did for the plan.
+    """
+    found = _by_formula(query, batch, plan.by_formula) if plan.by_formula else {}
+    watched = () if query.is_stock else plan.unreached
+    if len(found) < len(plan.by_formula) or _by_autodiff(query, batch, watched, batch.shared[0]):
+        return {_STALE: batch.shared[0]}
+    found |= _vectorized(query, batch, plan.vectorized) if plan.vectorized else {}
+    return {path: reduce(each, batch.shared[0]) for path, each in found.items()}
+
+
+def _of_weighted_rows(query: Query, batch: Batch, paths: Paths, reduce: Reduction) -> Structure:
+    """The kernel of the loop. The shares pick one row."""
+    gradients = _by_autodiff(query, batch, paths, batch.shared[0]).items()
+    return {path: reduce(Gradients.of(g[None]), ops.ones(1, g.dtype)) for path, g in gradients}
+
+
+def _values(query: Query, batch: Batch) -> Tensor:
+    """What is differentiated, `(rows,)`."""
+    function, run = query.function, query.function.run(batch.x)
+    if query.question.loss is not None:
+        return query.loss(batch).per_example(function, run.outputs)
+    y, head = function.pick(run)
+    function.warn_if_logits_are_summed(y, head)
+    return function.target.scalar(y, function.target.choose(y, head, batch.indices))
+
+
+def _uses(query: Query, batch: Batch) -> WeightUses:
+    return weight_uses(query.model, lambda: _values(query, batch), count_rows(batch.x))
+
+
+def _by_formula(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients]:
+    """For those of the weights that have a formula in this very pass."""
+    weights, uses = weights_by_path(query), _uses(query, batch)
+    owners = {
+        path: uses.owners[id(weights[path])] for path in paths if id(weights[path]) in uses.owners
+    }
+    if not owners:
+        return {}
+    calls = [call for call in uses.calls if call[0] in owners.values()]
+    found = formula_gradients(
+        query.model, uses._replace(calls=calls), lambda: _values(query, batch)
+    )
+    return {path: found[id(weights[path])] for path in owners}
+
+
+def _vectorized(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients]:
+    per_row = list(batch[:-1])
+    leaves = tree.flatten(per_row)
+    given = [position for position, leaf in enumerate(leaves) if leaf is not None]
+    reached: list[str] = []
+
+    def of_row(tensors: list[Tensor]) -> list[Tensor]:
+        row = Batch(*replace_leaves(per_row, given, tensors))
+        with isolated():
+            found = _by_autodiff(query, row, paths, ops.ones((1,)))
+        reached[:] = found
+        return list(found.values())
+
+    stacked = native.map_rows(of_row, [leaves[position] for position in given])
+    return dict(zip(reached, map(Gradients.of, stacked)))
+
+
+def _by_autodiff(query: Query, batch: Batch, paths: Paths, shares: Tensor) -> dict[str, Tensor]:
+    """For each weight that is reached, the sum of the rows' gradients times their `shares`."""
+    if not paths:
+        return {}
+    linearized = Linearization(
+        lambda _: (_values(query, batch), None),
+        [],
+        variables=[weights_by_path(query)[path] for path in paths],
+        half=uses_dtype(query.model, "float16"),
+    )
+    gradients = widened(linearized.pull([shares]))
+    return dict(itertools.compress(zip(paths, gradients), linearized.connected))
+
+
+def _whole(gradients: Gradients, _: Tensor) -> Tensor:
+    return gradients.whole()
+
+
+def _squared_norms(gradients: Gradients, _: Tensor) -> Tensor:
+    return ops.stack(gradients.squared_norms(), axis=1)
+
+
+def _summed_squares(gradients: Gradients, counted: Tensor) -> Tensor:
+    return gradients.summed_squares(counted)

@@ -1,5 +1,6 @@
 """Weight gradients for each example, and what is made of their squares."""
 
+import itertools
 import warnings
 
 import keras
@@ -8,9 +9,15 @@ from keras import tree
 
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Data, LossLike, TargetLike
-from kgrad._engine.batching import Batching
+from kgrad._data.streams import has_targets, is_stream
+from kgrad._engine.loop import Step
 from kgrad._engine.memory import require_room
+from kgrad._engine.preparing import prepare
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.results import collect
+from kgrad._function.loss import DataLoss
 from kgrad._function.selection import Selection
+from kgrad._structure.layer_tree import require_layer
 from kgrad._weights.choosing import WeightsLike
 from kgrad._weights.per_example import WIDTH, ExampleGradients
 
@@ -61,14 +68,23 @@ def weight_gradients(
     """
     selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
+    examples = _examples(Question(model, selection, batching), x, y, weights, loss, sample_weight)
     query, size = examples.query, examples.size
     remedy = (
         "choose fewer `weights=`, or use `weight_gradient_norms`, which keeps one number for each"
     )
     require_room("weight gradient", query.source.expected_rows, size, remedy)
-    found = query.collect("weight gradient", (part for _, part in examples.whole()), size)
-    return {path: found.get(path) for path in examples.weights}
+    reached: set[str] = set()
+
+    def filled(step: Step, found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        # The user's own code may reach a weight in some batches only.
+        reached.update(found)
+        missing = [] if query.is_stock else examples.weights.keys() - found.keys()
+        shapes = {path: (step.rows, *examples.weights[path].shape) for path in missing}
+        return found | {path: np.zeros(shape, query.dtype) for path, shape in shapes.items()}
+
+    found = collect(query, "weight gradient", itertools.starmap(filled, examples.whole()), size)
+    return {path: found[path] if path in reached else None for path in examples.weights}
 
 
 def weight_gradient_norms(
@@ -107,12 +123,9 @@ def weight_gradient_norms(
     """
     selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    examples = ExampleGradients(model, x, y, weights, loss, sample_weight, selection, batching)
-    results = examples.results(
-        "norms", lambda each, _: each.squared_norms(), per_row=True, width=WIDTH
-    )
-    norms = (np.sqrt(np.maximum(sum(part.values()), 0)) for _, part in results)
-    return examples.query.collect("norm of the weight gradient", norms, 1)
+    examples = _examples(Question(model, selection, batching), x, y, weights, loss, sample_weight)
+    norms = (np.sqrt(np.maximum(squares, 0)) for squares in examples.squared_norms())
+    return collect(examples.query, "norm of the weight gradient", norms, 1)
 
 
 def fisher_diagonal(
@@ -150,22 +163,21 @@ def fisher_diagonal(
     """
     selection = Selection.of(None, output, None, False, preprocess)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    examples = ExampleGradients(
-        model, x, y, weights, loss, sample_weight, selection, batching, of_loss=True
-    )
-    query, rows = examples.query, 0
+    question = Question(model, selection, batching, DataLoss.of(model, loss), of_weights=True)
+    query, rows = prepare(question, x, y, sample_weight), 0
+    examples = ExampleGradients(query, weights)
     # Only the squares of a product with one place for each row are summed without being formed.
     flat = all(
         leaf is None or (leaf.ndim < 3 and is_float(leaf))
         for leaf in tree.flatten(query.source.first)
     )
-    width = WIDTH + (0 if flat else examples.size // query.survey.activations)
+    width = WIDTH + (0 if flat else examples.size // query.shapes.activations)
     totals: dict[str, np.ndarray] = {}
-    for count, part in examples.results(
-        "squares", lambda each, counted: each.summed_squares(counted), per_row=False, width=width
-    ):
-        totals = {path: totals.get(path, 0) + each.astype("float64") for path, each in part.items()}
-        rows += count
+    for step, found in examples.summed_squares(width):
+        totals |= {
+            path: totals.get(path, 0) + each.astype("float64") for path, each in found.items()
+        }
+        rows += step.rows
     if bad := [path for path, total in totals.items() if not np.isfinite(total).all()]:
         warnings.warn(
             f"The Fisher diagonal of {bad[:5]} is not finite. Look for NaN in the data.",
@@ -176,3 +188,23 @@ def fisher_diagonal(
         path: (totals[path] / rows).astype(query.dtype) if path in totals else None
         for path in examples.weights
     }
+
+
+def _examples(
+    question: Question, x: Data, y: Data, weights: WeightsLike, loss: LossLike, sample_weight: Data
+) -> ExampleGradients:
+    """With targets, here or in a data set, the loss is differentiated; else the target is."""
+    model, selection = question.model, question.selection
+    of_loss = y is not None or loss is not None or sample_weight is not None
+    if is_stream(x) and not of_loss:
+        x, of_loss = has_targets(require_layer(model), x)
+        of_loss &= selection.target.kind == "default"
+    if of_loss and (selection.target.kind != "default" or selection.logits):
+        raise ValueError(
+            "With `y` the loss is differentiated, so `target` and `logits` do not apply. Leave "
+            "out one or the other."
+        )
+    question = question._replace(
+        loss=DataLoss.of(model, loss) if of_loss else None, of_weights=True
+    )
+    return ExampleGradients(prepare(question, x, y, sample_weight), weights)

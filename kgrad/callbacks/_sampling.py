@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 import keras
-from keras import tree
 
 from kgrad._backend import native
 from kgrad._core.types import Logs, Structure
 from kgrad._data.arrays import as_arrays
-from kgrad._engine.source import has_rows, slice_rows
+from kgrad._data.rows import count_rows, has_rows, slice_rows
 from kgrad._settings.arguments import optional_count
 
 
@@ -72,7 +71,7 @@ class SamplingCallback(keras.callbacks.Callback):
             return
         arrays = as_arrays(None, self._wanted(keras.utils.unpack_x_y_sample_weight(data)))
         room = (self.max_samples or sys.maxsize) - self._kept_rows
-        rows = next(len(leaf) for leaf in tree.flatten(arrays) if leaf is not None)
+        rows = count_rows(arrays)
         # Where the inputs differ in their number of rows, no row can be taken from the others.
         arrays = copy.deepcopy(
             slice_rows(arrays, 0, min(rows, room)) if has_rows(arrays) else arrays

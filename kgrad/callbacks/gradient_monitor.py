@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import keras
 import numpy as np
-from keras import tree
 
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend.summaries import SummaryWriter
@@ -16,15 +15,17 @@ from kgrad._core.state import isolated
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
 from kgrad._data.arrays import as_arrays
-from kgrad._data.preprocessing import for_inputs, preprocessor_of, setting_for, tokenized, tokenizes
+from kgrad._data.preprocessing import for_inputs
+from kgrad._data.reading import read_batch
+from kgrad._data.rows import count_rows, has_rows, join_rows, require_same_rows, slice_rows
 from kgrad._data.streams import elements, is_stream, unpacked
 from kgrad._display import plots
 from kgrad._display.plots import Axes
-from kgrad._engine.source import count_rows, has_rows, join_rows, slice_rows
 from kgrad._function.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
 from kgrad._structure.inputs import check_shapes
 from kgrad._structure.layer_tree import unwrap, weight_paths
+from kgrad._structure.tasks import preprocessor_of, setting_for
 from kgrad._weights.batch_gradient import BatchGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
 from kgrad.callbacks._sampling import SamplingCallback
@@ -95,7 +96,7 @@ class GradientMonitor(SamplingCallback):
             return
         if not is_stream(self._x):
             data = self._read(self._x, self._y, None)
-            count_rows(data)
+            require_same_rows(data)
             self._fit_batch_size = _DEFAULT_BATCH_SIZE
             self._on_first_batch(data)
             self._batches = [data]
@@ -134,9 +135,7 @@ class GradientMonitor(SamplingCallback):
     ) -> tuple[Structure, Structure, Structure]:
         """As arrays, in the form in which a training step gets them."""
         model, preprocess = unwrap(self.model), setting_for(self.model, self.preprocess)
-        if tokenizes(model, x, preprocess):
-            return tokenized(model, x, y, sample_weight)
-        data = as_arrays(model, x, lazy=True), *as_arrays(None, (y, sample_weight), lazy=True)
+        data = read_batch(model, x, y, sample_weight, preprocess=preprocess, lazy=True)
         # `Regularized` preprocesses images itself.
         if model is self.model and for_inputs(model, data[0], preprocess) is not model:
             data = data[0].astype("float32"), *data[1:]
@@ -146,7 +145,7 @@ class GradientMonitor(SamplingCallback):
         return data
 
     def _on_first_batch(self, data: Structure) -> None:
-        model, rows = self.model, next(len(leaf) for leaf in tree.flatten(data) if leaf is not None)
+        model, rows = self.model, count_rows(data)
         if not rows:
             raise ValueError("`x` is empty; pass at least one row.")
         if preprocessor_of(unwrap(model)) is None:

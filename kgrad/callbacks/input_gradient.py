@@ -13,14 +13,15 @@ from keras import tree
 from kgrad._analysis.integers import as_tensors
 from kgrad._core.state import isolated
 from kgrad._core.types import Data, Logs, Structure, TargetLike, Wrt
-from kgrad._data.preprocessing import preprocessor_of, setting_for, tokenizer_of
+from kgrad._data.rows import join_rows, slice_rows
 from kgrad._data.streams import is_stream
-from kgrad._engine.batching import Batching
-from kgrad._engine.query import Query
-from kgrad._engine.source import Source, join_rows, slice_rows
+from kgrad._engine.preparing import prepare
+from kgrad._engine.question import Batching, Question
+from kgrad._engine.source import Source
 from kgrad._function.selection import Selection
 from kgrad._queries.derivatives import gradient_over_data
 from kgrad._structure.layer_tree import unwrap
+from kgrad._structure.tasks import preprocessor_of, setting_for, tokenizer_of
 from kgrad.callbacks._sampling import SamplingCallback
 
 LOG_KEY = "input_gradient_norm"
@@ -145,12 +146,9 @@ class InputGradient(SamplingCallback):
                 model(
                     as_tensors(model, slice_rows(data, 0, 32), differentiated=False), training=False
                 )
-        Query(
-            self.model,
-            iter([(data,)]) if self._streamed else data,
-            self._for_arrays(),
-            self._batching,
-        )
+        x = iter([(data,)]) if self._streamed else data
+        # Keywords that do not fit the model fail here, before any training.
+        prepare(Question(self.model, self._for_arrays(), self._batching), x)
 
     def _on_cut(self, reason: str) -> None:
         warnings.warn(
@@ -172,9 +170,8 @@ class InputGradient(SamplingCallback):
     def _compute(self) -> Structure:
         pieces = self._pieces()
         x = ((piece,) for piece in pieces) if pieces else self._x
-        return gradient_over_data(
-            self.model, x, self._for_arrays() if pieces else self._selection, self._batching
-        )
+        selection = self._for_arrays() if pieces else self._selection
+        return gradient_over_data(prepare(Question(self.model, selection, self._batching), x))
 
     def _require_finished(self) -> None:
         if self._gradients is None:

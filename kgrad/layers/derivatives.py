@@ -6,14 +6,14 @@ from typing import Any, Self
 import keras
 from keras import tree
 
-from kgrad._analysis.integers import as_tensors, warn_of_integers_left_out
+from kgrad._analysis.analysis import warn_of_integers_left_out
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import tracing
 from kgrad._core.structures import drop_missing
 from kgrad._core.types import Config, Structure, TargetLike, Wrt
-from kgrad._data.preprocessing import setting_for
 from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import (
@@ -31,6 +31,7 @@ from kgrad._settings.configs import deserialize_settings
 from kgrad._structure.flatness import warn_if_piecewise_linear
 from kgrad._structure.inputs import float_dtype
 from kgrad._structure.layer_tree import require_honest_precision, require_layer, row_coupling_layers
+from kgrad._structure.tasks import setting_for
 
 _NAMES = [name for name, operator in OPERATORS.items() if operator.direction is None]
 
@@ -103,10 +104,10 @@ class Derivatives(keras.Layer):
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> dict[str, Any]:
         self._refuse_coupled_rows()
-        function = ModelFunction.of(self.model, self._selection(), inputs)
+        function = ModelFunction.at_tensors(self.model, self._selection(), inputs)
         x = as_tensors(function.model, inputs)
         if self.wrt is None:
-            warn_of_integers_left_out(self.model, x, f"Layer '{self.name}'")
+            warn_of_integers_left_out(function.analysis, f"Layer '{self.name}'")
         options = Options(
             None, columns_by_derivative(self.columns, self.derivatives), self.partials
         )
@@ -139,6 +140,9 @@ class Derivatives(keras.Layer):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "model", "target"))
+
+    def _kgrad_keeps_rows(self) -> bool:
+        return not callable(self.target)
 
     def _selection(self) -> Selection:
         return Selection.of(self.target, self.output_key, self.wrt, self.logits, self.preprocess)

@@ -12,7 +12,8 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import with_mask
-from kgrad._core.state import isolated
+from kgrad._core.passes import running
+from kgrad._core.state import frozen_randomness, isolated
 from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix, at_least_float32, shapes_agree, split_axis
 from kgrad._core.types import Config, Shape, Structure
@@ -101,7 +102,7 @@ class FixedPoint(keras.Layer):
         # A mask fits the state only if that has the input's leading axes.
         state_mask = self.compute_mask(inputs, mask)
 
-        randomness = native.freeze_randomness()
+        randomness = frozen_randomness()
 
         def step(z: Tensor, parameters: Structure) -> Tensor:
             x, values = parameters
@@ -174,12 +175,13 @@ class _Solver:
 
         z, residual = _anderson.solve(flat_step, as_matrix([start]), self.max_steps, self.tolerance)
         failed = ops.logical_not(residual <= self.tolerance)
-        native.warn_if(
-            failed,
-            f"The {self.direction} solve of FixedPoint '{self.name}' did not converge to "
-            f"{self.tolerance:g} in {self.max_steps} steps. Raise `max_steps` or `tolerance`, or "
-            "make the inner layer a contraction.",
-        )
+        if not running.probing:
+            native.warn_if(
+                failed,
+                f"The {self.direction} solve of FixedPoint '{self.name}' did not converge to "
+                f"{self.tolerance:g} in {self.max_steps} steps. Raise `max_steps` or `tolerance`, "
+                "or make the inner layer a contraction.",
+            )
         if self.poison:
             z = ops.where(failed[:, None], ops.zeros_like(z) + float("nan"), z)
         return split_axis(z, 1, [start])[0], residual

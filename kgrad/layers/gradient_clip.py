@@ -62,6 +62,9 @@ class GradientClip(FactorLayer):
 
         return inputs, grad
 
+    def _kgrad_keeps_rows(self) -> bool:
+        return True
+
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape
 

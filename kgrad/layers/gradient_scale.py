@@ -40,5 +40,8 @@ class GradientScale(FactorLayer):
 
         return inputs, grad
 
+    def _kgrad_keeps_rows(self) -> bool:
+        return True
+
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape

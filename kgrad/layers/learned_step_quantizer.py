@@ -114,6 +114,9 @@ class LearnedStepQuantizer(keras.Layer):
         quantized = _quantize(values, step, step_scale, self._lowest, self._highest, shared)
         return ops.cast(quantized, self.compute_dtype)
 
+    def _kgrad_keeps_rows(self) -> bool:
+        return True
+
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape
 

@@ -6,9 +6,11 @@ import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
 from kgrad._backend import Tensor
+from kgrad._core.taps import is_replaced, untapped
 from kgrad._core.types import Config, Rule, Shape
 from kgrad._rules.decorator import custom_gradient
 from kgrad._settings.arguments import require_count
+from kgrad._structure.stock import is_stock_function
 from kgrad.layers._low_rank import LowRankAdaptable
 
 
@@ -130,6 +132,10 @@ class Linear(LowRankAdaptable):
             return input_grad, weight_grads
 
         return outputs, grad
+
+    def _kgrad_keeps_rows(self) -> bool:
+        """Spares kgrad a probe of this class. It has no effect in a subclass or a copy."""
+        return is_stock_function(untapped(self.activation)) and not is_replaced(self, "affine")
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.units)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 from keras import tree
 
-from kgrad._analysis.cache import once_per_structure
+from kgrad._analysis.cache import cache_of
 from kgrad._backend import native
 from kgrad._backend.keras_internals import serialize_shared
 from kgrad._core.calling import call_model, trains_in_fit
@@ -17,7 +17,7 @@ from kgrad._core.state import isolated
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import tapped
 from kgrad._core.types import Config, Structure
-from kgrad._data.preprocessing import for_inputs, preprocessor_of
+from kgrad._data.preprocessing import for_inputs
 from kgrad._function.wrapper import Wrapper
 from kgrad._rules.overriding import (
     NAMED_RULES,
@@ -30,6 +30,7 @@ from kgrad._rules.overriding import (
 from kgrad._settings.configs import deserialize_settings, serialize_setting
 from kgrad._structure.inputs import declared_inputs
 from kgrad._structure.layer_tree import all_layers, unwrap
+from kgrad._structure.tasks import preprocessor_of
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
@@ -158,6 +159,11 @@ class Overridden(Wrapper):
                 }
             )
 
+    def _kgrad_keeps_rows(self) -> bool:
+        return not any(
+            map(callable, [*self._rules.by_layer.values(), *self._rules.by_activation.values()])
+        )
+
     def _kgrad_forward(self) -> keras.Model:
         return self.model
 
@@ -166,7 +172,7 @@ class Overridden(Wrapper):
             by_layer = taps_by_layer(self.model, self._rules.by_layer, self.linear)
             return by_layer + taps_by_activation(self.model, self._rules.by_activation, self.linear)
 
-        return once_per_structure(self, "taps", find)
+        return cache_of(self).conclusions.get(Overridden, find)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,6 +80,9 @@ class StraightThrough(keras.Layer):
     def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "function", "surrogate"))
 
+    def _kgrad_keeps_rows(self) -> bool:
+        return not callable(self.function) and not callable(self.surrogate)
+
     def _resolved(self) -> tuple[Function, Function]:
         surrogate = "identity" if self.surrogate is None else self.surrogate
         return _get("function", self.function, _FUNCTIONS), _get(

@@ -7,6 +7,7 @@ from kgrad._core.structures import floats_of
 from kgrad._core.tensors import static_size
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._data.arrays import as_arrays
+from kgrad._data.frames import is_frame
 from kgrad._operators.columns import ColumnList, as_along, numbered, require_feature_names
 from kgrad._operators.formulas import Options
 from kgrad._operators.function_at_point import FunctionAtPoint
@@ -153,7 +154,7 @@ def _over_columns(
 def _with_names(
     f: TensorFunction, x: Structure, names: Sequence[str] | None
 ) -> tuple[FunctionAtPoint, list[str] | None]:
-    if hasattr(x, "columns"):
+    if is_frame(x):
         x, names = as_arrays(f, x), list(x.columns) if names is None else names
     subject = FunctionAtPoint.of_function(f, x)
     return subject, require_feature_names(names, static_size(floats_of(subject.x)))

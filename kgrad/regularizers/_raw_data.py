@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from kgrad._core.types import Data
-from kgrad._data.preprocessing import tokenized, tokenizer_of, tokenizes
+from kgrad._data.reading import read_batch, tokenizes
 from kgrad._function.wrapper import Wrapper
+from kgrad._structure.tasks import tokenizer_of
 
 
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,4 +67,4 @@ class ReadsRawData(Wrapper):
             )
         if not tokenizes(task, x, self.preprocess):
             return x, y, sample_weight
-        return tokenized(task, x, y, sample_weight)
+        return read_batch(task, x, y, sample_weight)

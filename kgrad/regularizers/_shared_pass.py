@@ -6,14 +6,13 @@ from typing import Any
 
 from keras import ops, tree
 
+from kgrad._analysis.verdicts import Head
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import tracing
 from kgrad._core.structures import float_positions, floats_of
 from kgrad._core.tensors import as_matrix, flat_matmul, is_float
 from kgrad._core.types import Structure
-from kgrad._function.detours import without_detours
-from kgrad._function.heads import Head
 from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._rules.decorator import custom_gradient
@@ -37,7 +36,10 @@ class SharedPass:
         if not at_inputs:
             self.point, run = function.open(x, training)
         else:
-            self.point, run = x, functools.partial(function.run, training=training)
+            self.point, run = (
+                x,
+                function.guarded(functools.partial(function.run, training=training)),
+            )
         if not floats_of(self.point):
             raise function.no_derivative(x)
         start = self.point
@@ -45,14 +47,12 @@ class SharedPass:
         kernel = split.kernel if split else None
         if split and kernel is not None and kernel.shape[1] < kernel.shape[0]:
             self._kernel, start = kernel, split.affine(x)
-
-            def run(z: Tensor) -> ForwardPass:
-                return function.watch(lambda: split.rest(z, training))
+            run = function.guarded(lambda z: function.watch(lambda: split.rest(z, training)))
 
         heads: list[Head] = []
 
         def forward(value: Structure) -> tuple[Any, None]:
-            result = without_detours(run, value)
+            result = run(value)
             heads.extend(head._replace(logits=None) for head in result.heads)
             return (result.outputs, [head.logits for head in result.heads]), None
 

@@ -7,20 +7,24 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from kgrad._analysis.integers import as_tensors, warn_of_integers_left_out
+from kgrad._analysis.analysis import warn_of_integers_left_out
+from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._core.state import on_the_side
 from kgrad._core.structures import describe
 from kgrad._core.tensors import at_least_float32, dtype_of
 from kgrad._core.types import Config, Data, LossLike, Structure, TargetLike, Wrt
 from kgrad._data.arrays import as_arrays
-from kgrad._data.preprocessing import setting_for, targets_for, tokenized, tokenizes
+from kgrad._data.frames import is_frame
+from kgrad._data.preprocessing import targets_for
+from kgrad._data.reading import read_batch, tokenizes
 from kgrad._function.loss import DataLoss
 from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._settings.configs import deserialize_settings
 from kgrad._settings.factor import FactorLayer
 from kgrad._structure.layer_tree import require_built, require_layer
+from kgrad._structure.tasks import setting_for
 from kgrad.regularizers._context import Context, require_one_per_example
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers._weighting import RowWeights
@@ -99,13 +103,13 @@ class GradientRegularizer(FactorLayer):
             )
         inner = require_layer(model)
         require_built(inner)
-        if tokenizes(inner, x, setting_for(model, self.preprocess)):
-            x, y, sample_weight = tokenized(inner, x, y, sample_weight)
         self._note_columns(x)
-        function, x = self._prepare(model, as_arrays(inner, x) if hasattr(x, "columns") else x)
+        if tokenizes(inner, x, setting_for(model, self.preprocess)):
+            x, y, sample_weight = read_batch(inner, x, y, sample_weight)
+        function, x = self._prepare(model, as_arrays(inner, x) if is_frame(x) else x)
         shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
         y, sample_weight = targets_for(function.model, x, y, sample_weight)
-        return self._value(shared, function, DataLoss(y, loss), sample_weight)
+        return self._value(shared, function, DataLoss(loss, y=y), sample_weight)
 
     def get_config(self) -> Config:
         return {**super().get_config(), **self._selection().get_config()}
@@ -125,12 +129,13 @@ class GradientRegularizer(FactorLayer):
 
     def _prepare(self, model: keras.Layer, x: Structure) -> tuple[ModelFunction, Structure]:
         """The model as this penalty sees it, and `x` as its tensors."""
-        function = ModelFunction.of(model, self._selection(), x)
+        function = ModelFunction.at_tensors(model, self._selection(), x)
+        function.require_rows_at_point()
         x = as_tensors(function.model, x, differentiated=False)
-        if function.wrt is None or any(site.place is None for site in function.sites(x)):
+        if function.wrt is None or any(site.layer is None for site in function.sites(x)):
             x = as_tensors(function.model, x)
         if self.wrt is None:
-            warn_of_integers_left_out(function.model, x, f"Penalty '{self.name}'")
+            warn_of_integers_left_out(function.analysis, f"Penalty '{self.name}'")
         return function, x
 
     def _value(

@@ -10,6 +10,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor
 from kgrad._core.tensors import at_least_float32, example_size, sum_rows
 from kgrad._core.types import Config, Data, Structure
+from kgrad._data.frames import is_frame
 from kgrad._operators.columns import numbered, require_feature_names
 from kgrad.regularizers._context import Context, input_gradients
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
@@ -70,7 +71,7 @@ class Monotonic(GradientRegularizer):
 
     def _note_columns(self, x: Data) -> None:
         features = self.increasing + self.decreasing
-        if not hasattr(x, "columns") or not any(isinstance(each, str) for each in features):
+        if not is_frame(x) or not any(isinstance(each, str) for each in features):
             return
         names = list(map(str, x.columns))
         known = list(self.feature_names or names)

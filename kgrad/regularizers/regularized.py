@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import serialize_shared
+from kgrad._backend.keras_internals import compiled_loss, serialize_shared
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
 from kgrad._core.state import isolated, on_the_side
+from kgrad._core.structures import present_leaves
 from kgrad._core.types import Config, Structure
 from kgrad._data.preprocessing import for_inputs, targets_for
 from kgrad._function.loss import DataLoss
@@ -98,8 +99,8 @@ class Regularized(ReadsRawData):
         total = super().compute_loss(x, y, y_pred, sample_weight, training=training)
         # Outside a step of Keras's own, `call` has left no pass to share.
         passes = running.kept_passes.get(id(self)) or self._passes(x, training=False)
-        loss = DataLoss(y, self)
-        rows = ops.shape(next(leaf for leaf in tree.flatten(x) if leaf is not None))[0]
+        loss = DataLoss(compiled=compiled_loss(self), y=y)
+        rows = ops.shape(present_leaves(x)[0])[0]
         for index, (penalty, tracker) in enumerate(zip(self.regularizers, self.penalty_trackers)):
             # Evaluation draws probes without using them up, so it cannot change training.
             with contextlib.nullcontext() if training else isolated():

@@ -69,7 +69,7 @@ def test_the_terms_of_a_compiled_loss_add_up_to_what_keras_reports(used):
     ones, y = ops.ones((2, 1)), [ops.zeros((2, 1))] * 2
     if used:
         model.evaluate(ones, y, verbose=0)
-    terms = internals.compiled_loss_terms(model, y, model(ones), None)
+    terms = internals.compiled_loss_terms(internals.compiled_loss(model), y, model(ones), None)
     total = sum(term.weight * term.loss(term.y_true, term.y_pred) for term in terms)
     close(total, model.evaluate(ones, y, verbose=0, return_dict=True)["loss"])
 
@@ -91,5 +91,5 @@ def test_the_steps_of_a_graph():
     middle = twice(inputs)
     model = keras.Model(inputs, twice(middle))
     steps = [step for step in internals.graph_steps(model) if step[0] is twice]
-    found = {(id(reads), id(gives)) for _, (reads,), (gives,) in steps}
+    found = {(id(reads), id(gives)) for _, (reads,), (gives,), *_ in steps}
     assert found == {(id(inputs), id(middle)), (id(middle), id(model.output))}

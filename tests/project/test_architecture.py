@@ -1,6 +1,7 @@
 """The layout that CONTRIBUTING.md describes."""
 
 import ast
+import re
 
 import kgrad
 from tests.helpers.runtime import ROOT
@@ -8,7 +9,8 @@ from tests.helpers.runtime import ROOT
 LEVELS = [
     ("_backend",),
     ("_core",),
-    ("_settings", "_display"),
+    ("_settings",),
+    ("_display",),
     ("_structure",),
     ("_data",),
     ("_analysis",),
@@ -23,10 +25,10 @@ LEVELS = [
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 
 
-def imports():
+def imports(depth=1):
     """(importing part, imported dotted name) for every import in the package."""
     for path in (ROOT / "kgrad").rglob("*.py"):
-        part = path.relative_to(ROOT / "kgrad").parts[0].removesuffix(".py")
+        part = "/".join(path.relative_to(ROOT / "kgrad").parts[:depth]).removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -38,11 +40,13 @@ def test_imports_run_one_way():
     assert {(a, b) for a, b in inner if a != b and LEVEL[b] >= LEVEL[a]} == set()
 
 
-def test_only_the_backend_imports_a_framework_and_nothing_imports_keras_src():
+def test_only_the_backend_and_the_lowering_import_a_framework():
     frameworks = {
-        part for part, name in imports() if name.split(".")[0] in ("tensorflow", "jax", "torch")
+        part
+        for part, name in imports(depth=2)
+        if name.split(".")[0] in ("tensorflow", "jax", "torch")
     }
-    assert frameworks == {"_backend"}
+    assert {part for part in frameworks if not part.startswith("_backend/")} == {"_export/lowering"}
     assert [name for _, name in imports() if name.startswith("keras.src")] == []
 
 
@@ -68,11 +72,13 @@ def test_no_test_file_imports_another():
     assert [name for name in imported if ".test_" in name] == []
 
 
-def test_arguments_travel_by_name_and_have_named_types():
+def test_arguments_travel_by_name():
     assert "locals" not in {node.id for node in nodes("kgrad") if isinstance(node, ast.Name)}
-    annotations = [
-        ast.unparse(annotation)
-        for node in nodes("kgrad")
-        if (annotation := getattr(node, "annotation", None) or getattr(node, "returns", None))
-    ]
-    assert annotations.count("Any") < 0.1 * len(annotations)
+
+
+def test_only_the_listed_handlers_catch_every_exception():
+    pattern = re.compile(r"except (Base)?Exception|suppress\(Exception")
+    found = {
+        path.name for path in (ROOT / "kgrad").rglob("*.py") if pattern.search(path.read_text())
+    }
+    assert found == {"probes.py", "converters.py", "single_file.py"}

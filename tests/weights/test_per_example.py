@@ -80,11 +80,9 @@ def test_all_three_equal_a_step_on_each_example(make, monkeypatch):
     (model, x, without_formula), y, weights = make(), normal(ROWS, 2), np.array([0.5, 2, 1])
     model.compile(keras.optimizers.SGD(1.0), "mse")
     expected, before, plans = one_step_each(model, x, y, weights), state_of(model), []
-    original = per_example.ExampleGradients._make_plan
+    original = per_example._make_plan
     monkeypatch.setattr(
-        per_example.ExampleGradients,
-        "_make_plan",
-        lambda self: plans.append(original(self)) or plans[-1],
+        per_example, "_make_plan", lambda *given: plans.append(original(*given)) or plans[-1]
     )
     gradients = kgrad.weight_gradients(model, x, y, sample_weight=weights)
     assert list(gradients) == [weight.path for weight in model.trainable_weights]
@@ -94,10 +92,10 @@ def test_all_three_equal_a_step_on_each_example(make, monkeypatch):
     fisher = kgrad.fisher_diagonal(model, x, y, sample_weight=weights, batch_size=2)
     close(list(fisher.values()), [np.square(each).mean(0) for each in expected], rtol=1e-3)
     assert_state(model, before)
-    assert set(plans[0].by_row) == {
+    assert set(plans[0].value.vectorized + plans[0].value.looped) == {
         path for path in gradients if without_formula & set(path.split("/"))
     }
-    assert plans[0].vectorized or make is not odd
+    assert plans[0].value.vectorized or make is not odd
 
 
 @pytest.mark.parametrize("vectorizes", [True, False])

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from kgrad._backend.interface import (
     Program,
     Pullback,
     Tensor,
+    WeightsInUseError,
 )
 from kgrad._backend.jax import dataflow
 from kgrad._backend.keras_internals import (
@@ -129,13 +131,13 @@ class JaxBackend(Backend):
             return jax.lax.map(fn, rows)
         return jax.vmap(fn)(rows)
 
-    def program(self, jit: bool | None) -> Program:
+    def program(self, jit: bool | None, **options: Any) -> Program:
         def stateless(values: list[Tensor], arrays: list[Tensor]) -> Any:
             fn, variables = _thread.subject
             with Scope(zip(variables, values)):
                 return fn([jnp.asarray(array) for array in arrays])
 
-        compiled = stateless if jit is False else jax.jit(stateless)
+        compiled = stateless if jit is False else jax.jit(stateless, **options)
 
         def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
             _thread.subject = fn, variables
@@ -172,7 +174,8 @@ class JaxBackend(Backend):
         return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
 
     def brief_program(self) -> Program:
-        return self.program(jit=True)  # Eagerly, each op would be compiled on its own.
+        # Eagerly, each op would be compiled on its own. Optimising takes longer than a few runs.
+        return self.program(jit=True, compiler_options={"xla_backend_optimization_level": 0})
 
     def has_float64(self) -> bool:
         return float64_is_honoured()
@@ -223,6 +226,26 @@ class JaxBackend(Backend):
             super().warn_if(condition, message)
         elif not any(map(jax.export.is_symbolic_dim, condition.shape)):  # Exports cannot call back.
             jax.debug.callback(functools.partial(super().warn_if, message=message), condition)
+
+    @contextlib.contextmanager
+    def reading(self, variables: Sequence[keras.Variable]) -> Iterator[None]:
+        # `fit` empties the variables for an epoch, and each of its steps deletes the old values.
+        if scoped_value(variables[0])[0] if variables else True:
+            yield
+            return
+        values: list[Tensor] = list(map(stored_value, variables))
+        if any(value is None for value in values):
+            raise WeightsInUseError
+        try:
+            yield
+        except (RuntimeError, TypeError, ValueError) as error:
+            is_replaced = any(map(operator.is_not, map(stored_value, variables), values))
+            if is_replaced or any(value.is_deleted() for value in values):
+                raise WeightsInUseError from error
+            raise
+
+    def values_of(self, tensor: Tensor) -> np.ndarray | None:
+        return None if isinstance(tensor, jax.core.Tracer) else self.to_numpy(tensor)
 
     def is_lent(self, variable: keras.Variable) -> bool:
         value = stored_value(variable)

@@ -10,12 +10,13 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
+from kgrad._backend.shared_setting import replaced
 
 
 class _Flags(threading.local):
@@ -32,14 +33,8 @@ class _Flags(threading.local):
 flags = _Flags()
 
 
-@contextlib.contextmanager
-def flagged(name: str) -> Iterator[None]:
-    before = getattr(flags, name)
-    setattr(flags, name, True)
-    try:
-        yield
-    finally:
-        setattr(flags, name, before)
+def flagged(name: str) -> contextlib.AbstractContextManager[None]:
+    return replaced(flags, name, True)
 
 
 def _private(module: str, name: str, purpose: str) -> Any:

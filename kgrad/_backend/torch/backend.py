@@ -23,10 +23,12 @@ from kgrad._backend.interface import (
     Program,
     Pullback,
     Tensor,
+    WeightsInUseError,
 )
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_internals import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.torch import dataflow
+from kgrad._backend.torch.randomness import freeze
 
 _thread = threading.local()
 
@@ -64,8 +66,16 @@ class TorchBackend(Backend):
                 primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
                 for primal in primals
             ]
-            sources = copies + [variable.value for variable in variables]
-            outputs, aux = fn(copies)
+            values = [variable.value for variable in variables]
+            # A frozen weight is not recorded, so a copy that is recorded takes its place.
+            frozen = [at for at, value in enumerate(values) if not value.requires_grad]
+            for at in frozen:
+                values[at] = values[at].detach().requires_grad_()
+            sources, scope = copies + values, Scope(zip(variables, values)) if frozen else None
+            with scope or contextlib.nullcontext():
+                outputs, aux = fn(copies)
+            if scope:
+                scope.replay()
 
         def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
             live = [
@@ -107,7 +117,7 @@ class TorchBackend(Backend):
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
             # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
             gc.collect(1)
-            with torch.no_grad(), Scope(), self.freeze_randomness()():
+            with torch.no_grad(), Scope():
                 return fn([keras.ops.convert_to_tensor(a, a.dtype.name) for a in arrays])
 
         return run
@@ -151,22 +161,23 @@ class TorchBackend(Backend):
 
     def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         # Keras's `Dropout` without a seed draws from torch's generator, not from its own state.
-        devices = [
-            torch,
-            *(device for device in (torch.cuda, torch.xpu) if device.is_initialized()),
-        ]
-        devices += [torch.mps] * torch.backends.mps.is_available()
-        frozen = [device.get_rng_state() for device in devices]
+        return freeze()
 
-        @contextlib.contextmanager
-        def replay() -> Iterator[None]:
-            with contextlib.ExitStack() as stack:
-                for device, state in zip(devices, frozen):
-                    stack.callback(device.set_rng_state, device.get_rng_state())
-                    device.set_rng_state(state)
-                yield
+    @contextlib.contextmanager
+    def reading(self, variables: Sequence[keras.Variable]) -> Iterator[None]:
+        # An optimizer writes into the very tensors that a backward pass has saved.
+        values = [stored_value(variable) for variable in variables if variable.trainable]
+        versions = [(value, value._version) for value in values if value is not None]
+        try:
+            yield
+        finally:
+            if any(value._version != version for value, version in versions):
+                raise WeightsInUseError
 
-        return replay
+    def values_of(self, tensor: Tensor) -> np.ndarray | None:
+        with contextlib.suppress(NotImplementedError, RuntimeError), self.excusing_host_reads():
+            return self.to_numpy(tensor)  # It fails inside `vmap`, and on the meta device.
+        return None
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16:

@@ -30,7 +30,7 @@ def to_litert(lowered: Lowered) -> bytes:
     traced = function.get_concrete_function(*specs)
     try:
         return tf.lite.TFLiteConverter.from_concrete_functions([traced], tf.Module()).convert()
-    except Exception as error:  # Its own class is private.
+    except Exception as error:  # The converter's class is private. Every error is raised again.
         if named := re.search(r"'tfl?\.(\w+)' op", str(error)):
             raise UnsupportedOperator(named[1], lowered.name_of_first(named[1])) from error
         raise

@@ -1,0 +1,84 @@
+"""The door through which users' data comes in: labels are matched, and text is tokenised."""
+
+import keras
+import numpy as np
+from keras import tree
+
+from kgrad._core.structures import describe
+from kgrad._core.types import Data, Structure
+from kgrad._data.arrays import as_arrays
+from kgrad._data.frames import Labels, is_pandas
+from kgrad._structure.inputs import declared_inputs
+from kgrad._structure.tasks import task_of, tokenizer_of
+
+
+def read_batch(
+    model: keras.Layer,
+    x: Data,
+    y: Data = None,
+    sample_weight: Data = None,
+    *,
+    preprocess: bool | None = None,
+    lazy: bool = False,
+) -> tuple[Structure, Structure, Structure]:
+    """`(x, y, sample_weight)` as arrays. If `lazy`, sparse data stays so until it is sliced."""
+    if is_pandas(x):
+        y, sample_weight = map(Labels.of(x).rows_in_order, (y, sample_weight))
+    if tokenizes(model, x, preprocess):
+        x, y, sample_weight = _tokenized(model, x, y, sample_weight)
+    y, sample_weight = (as_arrays(None, each, lazy=lazy) for each in (y, sample_weight))
+    return as_arrays(model, x, lazy=lazy), y, sample_weight
+
+
+def is_text(x: Data) -> bool:
+    while isinstance(x, list | tuple) and x:
+        x = x[0]
+    if is_pandas(x):  # A table is no text, though its first column may be.
+        return x.shape[1:] in ((), (1,)) and is_text(x.iloc[:1].to_numpy())
+    if isinstance(x, np.ndarray):
+        return bool(x.size) and isinstance(x.flat[0], str | bytes)
+    return isinstance(x, str | bytes) or getattr(getattr(x, "dtype", None), "name", "") == "string"
+
+
+def tokenizes(model: keras.Layer, x: Data, preprocess: bool | None) -> bool:
+    """Whether `x` is text for the task's tokenizer. Raises for text that the model cannot read."""
+    if not is_text(x):
+        if preprocess and tokenizer_of(model) is not None:
+            raise ValueError(
+                "With `preprocess=True`, `x` must be what `predict` takes: text. For tokens, leave "
+                f"the argument out. Received: x={describe(x)}"
+            )
+        return False
+    if tokenizer_of(model) is not None and preprocess is not False:
+        return True
+    declared = tree.flatten(declared_inputs(model))
+    if declared != [None] and not any(spec.dtype == "string" for spec in declared):
+        reason = (
+            "`preprocess` is False"
+            if tokenizer_of(model)
+            else f"model '{model.name}' has no tokenizer"
+        )
+        raise ValueError(
+            f"`x` must hold numbers, because {reason}. Pass arrays such as token ids for the "
+            f"input(s) {[spec.name for spec in declared]}, or text to a keras-hub task that has a "
+            "`preprocessor`. Received: strings"
+        )
+    return False
+
+
+def _tokenized(
+    model: keras.Layer, text: Data, y: Data, sample_weight: Data
+) -> tuple[Structure, Structure, Structure]:
+    """A tuple of texts holds the segments of each row."""
+    if isinstance(text, str | bytes):
+        raise ValueError(f"`x` must have rows; put one text in a list. Received: x={text!r:.100}")
+
+    def strings(rows: Data) -> list[str]:
+        listed = np.asarray(rows, object).reshape(len(rows)).tolist()
+        return [each.decode() if isinstance(each, bytes) else each for each in listed]
+
+    x = tuple(map(strings, text)) if isinstance(text, tuple) else strings(text)
+    results = task_of(model).preprocess_samples(
+        x, as_arrays(None, y), as_arrays(None, sample_weight)
+    )
+    return as_arrays(None, keras.utils.unpack_x_y_sample_weight(results))

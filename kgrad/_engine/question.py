@@ -1,0 +1,51 @@
+"""What a call asks of a model, apart from the data."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import keras
+
+from kgrad._function.loss import DataLoss
+from kgrad._function.selection import Selection
+from kgrad._settings.arguments import optional_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """The keywords that say how data goes through a model."""
+
+    batch_size: int | None = None
+    verbose: str | int = "auto"
+    steps: int | None = None
+    jit_compile: str | bool = "auto"
+
+    @classmethod
+    def of(
+        cls,
+        batch_size: int | None,
+        verbose: str | int,
+        steps: int | None = None,
+        jit_compile: str | bool = "auto",
+    ) -> Self:
+        if verbose not in ("auto", 0, 1, 2):
+            raise ValueError(f"`verbose` must be 'auto', 0, 1 or 2. Received: verbose={verbose!r}")
+        if jit_compile not in ("auto", True, False):
+            raise ValueError(
+                "`jit_compile` must be 'auto', True or False. "
+                f"Received: jit_compile={jit_compile!r}"
+            )
+        batch_size, steps = optional_count("batch_size", batch_size), optional_count("steps", steps)
+        return cls(batch_size, verbose, steps, jit_compile)
+
+
+class Question(NamedTuple):
+    #: As the user passed it.
+    model: keras.Layer
+    selection: Selection
+    batching: Batching = Batching()
+    #: If there is one, it is differentiated in place of the target.
+    loss: DataLoss | None = None
+    #: Whether the loss is that of all rows as one batch, and not each example's own.
+    of_all_rows: bool = False
+    #: Whether the derivative is in the weights, so that the input need not have one.
+    of_weights: bool = False

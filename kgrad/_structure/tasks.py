@@ -1,0 +1,30 @@
+"""A keras-hub task, which is recognised by its attributes, without importing keras-hub."""
+
+from typing import Any
+
+import keras
+
+from kgrad._structure.layer_tree import unwrap
+
+
+def task_of(model: keras.Layer) -> keras.Layer:
+    """See through the layer that puts a task behind its preprocessor."""
+    return model.task if hasattr(model, "_kgrad_preprocesses") else model
+
+
+def preprocessor_of(model: keras.Layer) -> Any:
+    task = task_of(model)
+    return getattr(task, "preprocessor", None) if hasattr(task, "preprocess_samples") else None
+
+
+def tokenizer_of(model: keras.Layer) -> Any:
+    return getattr(preprocessor_of(model), "tokenizer", None)
+
+
+def setting_for(model: keras.Layer, preprocess: bool | None) -> bool | None:
+    """`preprocess`, or else that of a `Regularized` around the model."""
+    return (
+        getattr(model, "preprocess", None)
+        if preprocess is None and unwrap(model) is not model
+        else preprocess
+    )
