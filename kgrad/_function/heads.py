@@ -43,7 +43,12 @@ class HeadFinder:
             self.taps.append(call_tap(layer, self._recorder("softmax", layer.axis)))
         elif activation in (activations.softmax, activations.sigmoid):
             self.taps.append(Tap(layer, "activation", self._recorder(activation.__name__)))
-        elif activation in _PLAIN_ACTIVATIONS and hasattr(layer, "kernel_initializer"):
+        elif (
+            activation in _PLAIN_ACTIVATIONS
+            and hasattr(layer, "kernel_initializer")
+            and layer.trainable
+        ):
+            # A frozen kernel may merge the classes of a distribution, so it is left undecided.
             self.taps.append(call_tap(layer, self._recorder("plain")))
 
     def _recorder(self, kind: str, axis: Any = -1) -> Callable[[Any, Any], Any]:

@@ -60,7 +60,7 @@ def total_loss(
 
 
 def _compute_loss(model: keras.Model, *arguments: Structure) -> Tensor:
-    """The last of the `arguments` is `training`, which an override need not take."""
+    """Call the model's `compute_loss`, without the last argument if it takes no `training`."""
     takes_mode = "training" in inspect.signature(model.compute_loss).parameters
     mode = {"training": arguments[-1]} if takes_mode else {}
     return ops.sum(model.compute_loss(*arguments[:-1], **mode)) * native.replica_count()
@@ -116,7 +116,7 @@ class DataLoss:
         return store.get(key, lambda: self._probe(function, analysis.fixed_rows or PROBE_ROWS))
 
     def per_example(self, function: ModelFunction, outputs: Structure) -> Tensor:
-        """`(batch,)`: over all outputs with their loss weights, or the one that `output` names."""
+        """Each example's loss, summed over the outputs or of the one that `output` names."""
         return sum(
             values if counts is None else ops.divide_no_nan(values, counts)
             for values, counts in self.fractions(function, outputs)
@@ -125,7 +125,7 @@ class DataLoss:
     def fractions(
         self, function: ModelFunction, outputs: Structure
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """For each loss, each row's share of its sum, and of what a mean divides that by."""
+        """The `fraction_of` each term of the loss."""
         output = function.selection.output
         if self.owner is not None and output is not None:
             raise ValueError(
@@ -144,13 +144,15 @@ class DataLoss:
                 "The output that `output` names has no loss. Name one that has, or leave the "
                 f"argument out. Received: output={output!r}"
             )
+        for term in terms if self.is_stock else ():
+            _require_targets_by_row(term)
         return list(map(fraction_of, terms))
 
     def with_own_logits(self, function: ModelFunction, run: ForwardPass) -> ForwardPass:
-        """`run` with logits only where a cross-entropy reads them, and so takes in the softmax."""
+        """`run`, keeping only the logits that a cross-entropy reads in place of an output."""
         is_known = self.given is not None or self.compiled is not None
         names = {
-            id(t.y_pred): f"{type(t.loss)} {getattr(t.loss, 'fn', '')} {t.loss.name}".lower()
+            id(t.y_pred): _names_of(t.loss)
             for t in (self._terms(function, run.outputs) if is_known else ())
         }
         pairs = zip(tree.flatten(run.outputs), run.heads)
@@ -247,7 +249,8 @@ def outputs_from(run: ForwardPass, sources: list[Tensor]) -> Structure:
 
 class _FunctionLoss(keras.Loss):
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__(name=getattr(function, "__name__", "loss"))
+        # The name becomes a TensorFlow scope, which cannot be "<lambda>" or start with "_".
+        super().__init__(name=getattr(function, "__name__", "loss").strip("<>_") or "loss")
         self._function = function
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
@@ -264,12 +267,29 @@ def _as_loss(loss: LossLike) -> keras.Loss:
     return loss if isinstance(loss, keras.Loss) else _FunctionLoss(loss)
 
 
+def _names_of(loss: keras.Loss) -> str:
+    return f"{type(loss)} {getattr(loss, 'fn', '')} {loss.name}".lower()
+
+
+def _require_targets_by_row(term: LossTerm) -> None:
+    """Raise if broadcasting would line the rows of the targets up with another axis."""
+    shapes = [tuple(each.shape) for each in tree.flatten([term.y_true, term.y_pred])]
+    short, long = min(shapes, key=len), max(shapes, key=len)
+    is_aligned = len(short) == len(long) or (len(short) + 1 == len(long) and long[-1] == 1)
+    if not is_aligned and "sparse" not in _names_of(term.loss):
+        raise ValueError(
+            f"For the loss '{term.loss.name}', a row of `y` must have the axes of a row of the "
+            f"output, {shapes[-1][1:]}. Reshape `y`, or use a sparse loss for class labels. "
+            f"Received rows of shape: {shapes[0][1:]}"
+        )
+
+
 def _weight_of(term: LossTerm) -> float:
     return 1 if term.weight is None else term.weight
 
 
 def fraction_of(term: LossTerm) -> tuple[Tensor, Tensor | None]:
-    """Each row's share of the term's sum, and of what its mean divides by, if it is a mean."""
+    """Each row's part of the term's numerator, and of its denominator if the term is a mean."""
     unreduced = shallow_copy(term.loss)
     unreduced.reduction = None
     values = unreduced(term.y_true, term.y_pred, term.sample_weight)
@@ -286,7 +306,7 @@ def fraction_of(term: LossTerm) -> tuple[Tensor, Tensor | None]:
         raw = term.loss.call(y_true, y_pred)
         return with_mask(ops.ones_like(raw), get_mask(raw))
 
-    # What a mean divides by is the same loss of all ones, with Keras's masks applied.
+    # The denominator is the same loss with every value set to one, under Keras's masks.
     unreduced.call = ones
     weight = term.sample_weight if term.loss.reduction == "mean_with_sample_weight" else None
     counts = keras.Loss.__call__(unreduced, term.y_true, term.y_pred, weight)

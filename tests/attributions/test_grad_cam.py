@@ -113,3 +113,31 @@ def test_the_default_is_the_last_map_that_the_output_depends_on():
     model = keras.Model(images, [head(pool(features)), layers.Dense(1)(pool(unread))])
     expected = coarse_map(keras.Model(images, features)(IMAGES), lambda f: head(pool(f)))
     close(kgrad.grad_cam(model, IMAGES, target=1, output=0).values, expected)
+
+
+@pytest.mark.parametrize(
+    ("rearrange", "channels"),
+    [
+        (lambda: layers.Permute((2, 3, 1)), 1),
+        (lambda: layers.Permute((2, 1, 3)), 3),
+        (lambda: layers.Lambda(lambda x: ops.flip(ops.transpose(x, (0, 3, 1, 2)), 2)), 2),
+    ],
+    ids=["channels first", "transposed", "turned by the user's code"],
+)
+def test_the_map_lies_over_the_spatial_axes_of_the_input(rearrange, channels):
+    convolution = layers.Conv2D(2, 1, kernel_initializer="ones")
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(1, kernel_initializer="ones")]
+    model = keras.Sequential([keras.Input((3, 5, 6)), rearrange(), convolution, *head])
+    x = np.abs(normal(2, 3, 5, 6))
+    close(kgrad.grad_cam(model, x).values, 2 * x.sum(channels) / x.sum(channels)[0].size)
+
+
+def test_the_default_layer_is_the_same_before_and_after_training():
+    images, pool, head = keras.Input((4, 6, 3)), layers.GlobalAveragePooling2D(), layers.Dense(2)
+    early, gate = layers.Conv2D(3, 1)(images), layers.Dense(3, kernel_initializer="zeros")
+    late = layers.Conv2D(3, 1, activation="tanh", name="late")(early)
+    model = keras.Model(images, head(pool(early) + gate(pool(late))))
+    kgrad.grad_cam(model, IMAGES, target=1)
+    gate.kernel.assign(normal(3, 3))
+    expected = coarse_map(keras.Model(images, late)(IMAGES), lambda f: head(gate(pool(f))))
+    close(kgrad.grad_cam(model, IMAGES, target=1).values, expected)

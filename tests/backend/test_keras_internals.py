@@ -93,3 +93,27 @@ def test_the_steps_of_a_graph():
     steps = [step for step in internals.graph_steps(model) if step[0] is twice]
     found = {(id(reads), id(gives)) for _, (reads,), (gives,), *_ in steps}
     assert found == {(id(inputs), id(middle)), (id(middle), id(model.output))}
+
+
+def test_the_graph_of_a_model_and_its_order():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.Dropout(0.5)])
+    steps = internals.graph_steps(internals.graph_of(model))
+    assert [step.operation for step in steps] == model.layers
+    assert internals.graph_of(keras.Sequential([layers.Dense(2)])) is None
+
+
+def test_a_call_can_keep_the_losses_of_the_last():
+    layer = layers.ActivityRegularization(l1=1.0)
+    layer(np.ones((1, 3)))
+    with internals.keeping_losses():
+        layer(np.ones((1, 3)))
+    assert len(layer.losses) == 2
+    layer(np.ones((1, 3)))
+    assert len(layer.losses) == 1
+
+
+def test_the_regularizers_reach_the_losses_through_one_method():
+    dense = layers.Dense(1, kernel_regularizer="l2")
+    dense.build((None, 1))
+    vars(dense)[internals.REGULARIZATION_LOSSES] = list
+    assert dense.losses == []

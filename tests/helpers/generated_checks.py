@@ -29,6 +29,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import normal
 from tests.helpers.generated_models import generate
+from tests.helpers.generated_traps import check_trap
 from tests.helpers.runtime import BACKEND, ROOT
 
 ROWS = 3
@@ -276,9 +277,9 @@ if __name__ == "__main__":
     gc.freeze()  # As in `conftest.py`.
     gc.set_threshold(50_000)
     total = collections.Counter()
-    for seed in range(*map(int, sys.argv[1:])):
+    for seed in range(*map(int, sys.argv[1:3])):
         try:
-            total += check(seed)
+            total += (check_trap if "traps" in sys.argv else check)(seed)
         except Exception:
             total["failed"] += 1
             print(f"Seed {seed}:", traceback.format_exc(limit=-3), flush=True)

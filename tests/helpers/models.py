@@ -117,3 +117,36 @@ class Applied(keras.Layer):
 
     def call(self, inputs):
         return self.function(inputs)
+
+
+class Gated(keras.Layer):
+    """`x + gate * function(x)`, with a gate that starts at zero."""
+
+    def __init__(self, function, **kwargs):
+        super().__init__(**kwargs)
+        self.function = function
+        self.gate = self.add_weight(name="gate", shape=(), initializer="zeros")
+
+    def call(self, x):
+        return x + self.gate * self.function(x)
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+
+class Tied(keras.Layer):
+    """A dense layer whose kernel is used again, behind a gate that starts at zero."""
+
+    def __init__(self, width, **kwargs):
+        super().__init__(**kwargs)
+        self.gate = self.add_weight(name="gate", shape=(), initializer="zeros")
+        self.dense = layers.Dense(width, use_bias=False)
+
+    def build(self, input_shape):
+        self.dense.build(input_shape)
+
+    def call(self, x):
+        return self.dense(x) + self.gate * ops.tanh(ops.matmul(x, ops.transpose(self.dense.kernel)))
+
+    def compute_output_shape(self, input_shape):
+        return input_shape

@@ -159,3 +159,72 @@ def test_a_target_that_reaches_a_model_does_not_keep_it_alive(dense):
     for _ in range(3):
         gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_an_old_operator_keeps_its_loss_and_spoils_no_new_one():
+    model, ones = (
+        keras.Sequential([keras.Input((1,)), layers.Dense(1, None, False)]),
+        np.ones((4, 1)),
+    )
+    model.compile(loss="mse")
+    old = kgrad.curvature(model, ones, ones)
+    model.compile(loss="mse", loss_weights=5.0)
+    close(old @ np.ones(1), 2)
+    model.compile(loss="mse")
+    close(kgrad.curvature(model, ones, ones) @ np.ones(1), 2)
+
+
+@pytest.mark.parametrize("changed_back", [False, True])
+def test_a_change_made_while_a_query_runs_is_seen_by_the_next(changed_back):
+    model = keras.Sequential([keras.Input((None,)), layers.Rescaling(1.0)])
+
+    def batches():  # This stands for another thread. The second length is traced after the change.
+        for count, length in enumerate([2, 2, 3, 3, 4]):
+            model.layers[0].scale = 1.0 if count < 2 else 5.0
+            yield (np.ones((16, length), "float32"),)
+
+    kgrad.gradient(model, batches(), batch_size=16)
+    model.layers[0].scale = 1.0 if changed_back else 5.0
+    for length in (2, 3):
+        close(kgrad.gradient(model, np.ones((16, length)), batch_size=16), model.layers[0].scale)
+
+
+def test_what_a_model_writes_on_itself_hides_no_other_change():
+    class Logging(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.notes = types.SimpleNamespace(calls=0, gain=1.0)
+
+        def call(self, x):
+            self.notes.calls += 1
+            return x * (self.notes.gain if self.notes.calls < 1000 else -1.0)
+
+    layer = Logging()
+    model = keras.Sequential([keras.Input((3,)), layer])
+    kgrad.gradient(model, X)
+    cache = vars(model)["_kgrad_cache"]
+    model(X)
+    close(kgrad.gradient(model, X), 1)
+    assert vars(model)["_kgrad_cache"] is cache
+    layer.notes.gain = 2.0
+    close(kgrad.gradient(model, X), 2)
+    layer.notes.calls = 1000
+    close(kgrad.gradient(model, X), -1)
+
+
+@pytest.mark.parametrize("which", ["model", "part", "wrapper", "all"])
+def test_clear_cache_covers_what_cannot_be_seen(which, tmp_path):
+    file = tmp_path / "gain"
+    file.write_text("2")
+    part, other = layers.Lambda(lambda x: x * float(file.read_text())), mlp()
+    model = keras.Sequential([keras.Input((3,)), part])
+    close(kgrad.gradient(model, X), 2)
+    kgrad.gradient(other, X)
+    kept = vars(other)["_kgrad_cache"]
+    file.write_text("3")
+    wrapper = kgrad.Regularized(model, [])
+    kgrad.clear_cache({"model": model, "part": part, "wrapper": wrapper, "all": None}[which])
+    close(kgrad.gradient(model, X), 3)
+    assert kept.is_current() == (which != "all")
+    with pytest.raises(TypeError, match="Keras model or layer"):
+        kgrad.clear_cache("model")

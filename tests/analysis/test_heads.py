@@ -9,9 +9,9 @@ from keras import layers, ops
 
 import kgrad
 from tests.helpers.assertions import close, to_numpy
-from tests.helpers.autodiff import native_jacobian
+from tests.helpers.autodiff import compiled_on_jax, native_jacobian
 from tests.helpers.data import normal
-from tests.helpers.models import Subclassed, ending, mlp, mlp_derivatives
+from tests.helpers.models import Applied, Subclassed, ending, mlp, mlp_derivatives
 
 X = normal(11, 3)
 
@@ -145,3 +145,34 @@ def test_a_classifier_that_gives_logits(kind):
         close(kgrad.smoothgrad(model, X, samples=1, noise=0).values, best)
         close(kgrad.smoothgrad(model, X, samples=1, noise=0, target="sum").values, jacobian.sum(1))
         close(kgrad.sensitivity(model, X).to_dict()["x[0]"]["mean"], best[:, 0].mean())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "double", [lambda: layers.Rescaling(2.0), lambda: Applied(lambda y: 2 * y)]
+)
+def test_weights_that_make_the_sum_constant_make_no_lasting_head(double, frozen):
+    model, x = keras.Sequential([keras.Input((1,)), layers.Dense(2), double()]), np.ones((4, 1))
+    model.trainable = not frozen
+    model.set_weights([np.array([[0.1, -0.1]]), np.full(2, 0.5)])
+    kgrad.gradient(model, x)
+    model.set_weights([np.array([[1.0, 2.0]]), np.zeros(2)])
+    close(kgrad.gradient(model, x), 6)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: Subclassed(model, ops.abs)])
+def test_outputs_that_saturate_far_from_the_data_are_no_distribution(wrap):
+    dense = layers.Dense(
+        2, "hard_sigmoid", False, keras.initializers.Constant(np.array([[1, -2.0]]))
+    )
+    scaling = layers.Normalization(mean=120.0, variance=225.0)
+    layer = kgrad.Derivatives(wrap(keras.Sequential([keras.Input((1,)), scaling, dense])))
+    close(compiled_on_jax(layer)(np.float32([[125]]))["gradient"], (1 - 2) / 6 / 15)
+
+
+def test_a_frozen_matrix_that_merges_classes_keeps_a_distribution():
+    net, merge = mlp(3, 4, head="softmax"), layers.Dense(2, use_bias=False, trainable=False)
+    model = ending(net, merge)
+    merge.set_weights([np.repeat(np.eye(2), 2, axis=0)])
+    best = to_numpy(model(X)).argmax(1)
+    close(kgrad.gradient(model, X), to_numpy(native_jacobian(model, X, 2))[np.arange(11), best])

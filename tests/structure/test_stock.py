@@ -1,0 +1,179 @@
+"""The table of stock layers, ops and losses, against an experiment: a row alone gives the same."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kgrad
+from kgrad._analysis.graph import read_outputs
+from kgrad._analysis.verdicts import Rows
+from kgrad._structure import stock
+from tests.helpers.assertions import close, to_numpy
+from tests.helpers.autodiff import compiled_on_jax
+from tests.helpers.data import normal
+
+# Every axis has as many entries as there are rows, so that no mix-up of axes can raise an error.
+N = 4
+ARGUMENTS = {
+    r"Conv.*|SeparableConv.*": (2, 2),
+    r"DepthwiseConv.*|.*Pooling\dD|Dense|GRU|LSTM|SimpleRNN|RepeatVector": (2,),
+    r"Global.*": (),
+    r".*Dropout.*|GaussianNoise|Rescaling": (0.5,),
+    "Activation": ("softmax",),
+    "CenterCrop|Resizing|MultiHeadAttention": (2, 3),
+    "Cropping1D|GroupNormalization|Dot": (1,),
+    "EinsumDense": ("abc,cd->abd", (N, 2)),
+    "Embedding": (5, 2),
+    "GroupedQueryAttention": (2, 2, 1),
+    "Permute": ((2, 1),),
+    "Reshape": ((N * N,),),
+}
+MERGES = "Add|Average|Concatenate|Dot|Maximum|Minimum|Multiply|Subtract|Attention|AdditiveAttention"
+
+
+def through_layer(name, inputs):
+    """`inputs[k]` has k + 2 axes."""
+    x = inputs[int(name[-2]) if re.search(r"\dD$", name) else 1]
+    x = inputs[int(digit[1])] if (digit := re.search(r"(\d)DTranspose", name)) else x
+    x = inputs[int(name[-2]) + 1] if name.startswith("ConvLSTM") else x
+    x = {"RepeatVector": inputs[0], "CenterCrop": inputs[2], "Resizing": inputs[2]}.get(name, x)
+    if name in ("Bidirectional", "TimeDistributed"):
+        inner = layers.SimpleRNN(2) if name == "Bidirectional" else layers.Dense(2)
+        return getattr(layers, name)(inner)(x)
+    given = [value for pattern, value in ARGUMENTS.items() if re.fullmatch(pattern, name)]
+    kind = layers.GroupQueryAttention if name == "GroupedQueryAttention" else getattr(layers, name)
+    layer = kind(*(given[-1] if given else ()))
+    if re.fullmatch(MERGES, name):
+        return layer([x, ops.sin(x)])
+    return layer(x, x) if "Attention" in name else layer(x)
+
+
+def through_op(name, x):
+    if name == "ReLU":
+        return keras.activations.relu(x)
+    spellings = {"Logsumexp": "logsumexp", "Log1p": "log1p"}
+    op = getattr(ops, spellings.get(name) or re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower())
+    special = {
+        "Cast": lambda: op(x, "int32"),
+        "Clip": lambda: op(x, 1.0, 2.0),
+        "Where": lambda: op(x > 1, x, -x),
+        "Concatenate": lambda: op([x, -x], axis=1),
+        "Stack": lambda: op([x, -x], axis=1),
+        "Repeat": lambda: op(x, 2, axis=1),
+        "Roll": lambda: op(x, 1, axis=1),
+        "Split": lambda: op(x, 2, axis=1)[1],
+        "Squeeze": lambda: op(x[:, :1], axis=1),
+        "Unstack": lambda: op(x, axis=1)[2],
+    }
+    if name in special:
+        return special[name]()
+    if name in stock.AXIS_OPS:
+        return op(x, axis=-2)
+    is_binary = re.search(
+        "Add|Arctan2|Divide|Equal|Greater|Less|And|Or|imum|Multiply|Power|Subt", name
+    )
+    return op(x, ops.sin(x)) if is_binary else op(x)
+
+
+def assert_read_and_independent(inputs, outputs):
+    model = keras.Model(inputs, list(outputs.values()))
+    model.set_weights([np.abs(normal(*weight.shape)) / 2 for weight in model.weights])
+    read = {name: each.rows.value for name, each in zip(outputs, read_outputs(model))}
+    assert [name for name, rows in read.items() if rows is not Rows.INDEPENDENT] == []
+    x = [np.abs(normal(N, *each.shape[1:])) for each in inputs]
+    run = compiled_on_jax(lambda x: model(x, training=False))
+    whole, alone = to_numpy([run(x), run([each[2:3] for each in x])])
+    for name, among_others, by_itself in zip(outputs, whole, alone):
+        np.testing.assert_allclose(
+            among_others[2:3] * 1.0, by_itself * 1.0, 1e-4, 1e-5, err_msg=name
+        )
+
+
+def test_every_layer_in_the_table():
+    inputs = [keras.Input((N,) * rank) for rank in range(1, 6)]
+    outputs = {name: through_layer(name, inputs) for name in sorted(stock.LAYERS)}
+    assert_read_and_independent(inputs, outputs)
+
+
+def test_every_op_in_the_table():
+    x, constant = keras.Input((N, N)), normal(N, N)
+    names = sorted(stock.ELEMENTWISE_OPS | stock.AXIS_OPS)
+    outputs = {name: through_op(name, x) for name in names} | {
+        "constant": x * constant,
+        "kernel": ops.matmul(x, constant),
+        "product": ops.matmul(x, x),
+        "slice": x[:, 1:, None],
+        "last": x[..., 0],
+        "reshape": ops.reshape(x, (-1, N * N)),
+        "transpose": ops.transpose(x, (0, 2, 1)),
+    }
+    assert_read_and_independent([x], outputs)
+
+
+def test_every_loss_in_the_table():
+    y, p = np.random.default_rng(0).uniform(0.1, 0.9, (2, N, N)).astype("float32")
+    losses = {name: getattr(keras.losses, name)(reduction=None) for name in sorted(stock.LOSSES)}
+    assert all(map(stock.loss_keeps_rows, [*losses.values(), "mse", "kld"]))
+
+    @compiled_on_jax
+    def run(y, p):
+        return {n: loss(y[:, 0] > 0.5 if "Sparse" in n else y, p) for n, loss in losses.items()}
+
+    close(run(y[2:3], p[2:3]), {name: each[2:3] for name, each in run(y, p).items()})
+
+
+@pytest.mark.parametrize(
+    "loss", [keras.losses.CosineSimilarity(axis=0), keras.losses.Circle(), "dice", lambda y, p: p]
+)
+def test_other_losses_are_not_assumed_to_keep_rows(loss):
+    assert not stock.loss_keeps_rows(loss)
+
+
+MIXING = {
+    "mean": lambda x: x - ops.mean(x, axis=0),
+    "everything": lambda x: x * ops.sum(x),
+    "negative axis": lambda x: ops.cumsum(x, axis=-2),
+    "softmax": lambda x: layers.Softmax(axis=0)(x),
+    "normalisation": lambda x: layers.LayerNormalization(axis=0)(x),
+    "held in training": lambda x: layers.BatchNormalization()(x, training=True),
+}
+UNREAD = {
+    "stateful": lambda x: layers.SimpleRNN(2, stateful=True)(x[..., None]),
+    "noise": lambda x: layers.Dropout(0.5)(x, training=True),
+    "activation": lambda x: layers.Dense(2, lambda z: z - ops.mean(z))(x),
+    "subclass": lambda x: type("Dense", (layers.Dense,), {})(2)(x),
+    "rank one": lambda x: layers.Activation("softmax")(x[:, 0]),
+    "lower rank": lambda x: x + x[:, 0],
+    "constant with rows": lambda x: x * normal(N, N),
+    "from the left": lambda x: ops.matmul(normal(N, N), x),
+    "gram": lambda x: ops.matmul(x, ops.transpose(x)),
+    "einsum": lambda x: layers.EinsumDense("ab,ac->bc", 2)(x),
+    "reversed": lambda x: x[::-1, :],
+    "flipped": lambda x: ops.flip(x),
+    "folded": lambda x: ops.reshape(x, (-1, 2)),
+    "own function": lambda x: kgrad.StraightThrough(ops.round)(x),
+}
+
+
+@pytest.mark.parametrize("name", MIXING | UNREAD)
+def test_settings_that_cross_the_rows(name):
+    x = keras.Input((N,), batch_size=N)
+    (reading,) = read_outputs(keras.Model(x, (MIXING | UNREAD)[name](x)))
+    assert reading.rows.value is (Rows.COUPLED if name in MIXING else Rows.UNKNOWN)
+
+
+def test_a_stock_model_and_loss_are_never_probed(monkeypatch):
+    monkeypatch.setattr("kgrad._analysis.probes.Probe.run", None)
+    ids = keras.Input((3,), dtype="int32")
+    x = layers.Embedding(5, 2, mask_zero=True, name="embed")(ids)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(1, 2)(x, x))
+    head = keras.Sequential([kgrad.Linear(2, "softmax"), layers.Rescaling(100.0)])
+    model, data = keras.Model(ids, head(x[:, 0])), np.array([[1, 2, 0], [3, 4, 4]])
+    gradient = kgrad.gradient(model, data, wrt="embed")
+    predicted = model.predict(data, verbose=0).argmax(1)
+    close(gradient, kgrad.gradient(model, data, wrt="embed", target=predicted))
+    norms = kgrad.weight_gradient_norms(model, data, np.eye(2)[predicted], loss="mse")
+    assert gradient.any() and norms.all()
