@@ -59,7 +59,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     random, rate = np.random.default_rng(0), peak_rate()
     print(timing.settings(), f"A large product runs at {rate / 1e9:.0f} GFLOPS.\n")
-    print("| work | in kernels | ceiling | trials |\n|---|--:|--:|--:|")
+    print("| work | in kernels | ceiling | analysis |\n|---|--:|--:|--:|")
     wanted = ("dy/dx", "`Linear`", "one-probe", "2 inputs")
     small = (
         (title, *case(*rest))
@@ -69,9 +69,9 @@ if __name__ == "__main__":
     for title, field, draw in itertools.chain(large.image_cases(), large.text_cases(), small):
         data = draw(random)
         ours = field[0].prepare(*data)
-        trials, first = profiled(ours, "intake_of", "take_survey", "find_feature_map")
+        analysis, first = profiled(ours, "analyse_data", "measure_shapes", "find_feature_map")
         turns = range(3 if seconds(ours) > 0.1 else 21)
         share = np.median([in_kernels(ours) / seconds(ours) for _ in turns])
         peers = [each.prepare(*data) for each in field if each.name.startswith("Captum")]
         most = f"{ceiling(peers, rate):.1f}" if peers and title not in speed.CASES else ""
-        print(f"| {title} | {min(share, 1):.0%} | {most} | {trials / first:.0%} |", flush=True)
+        print(f"| {title} | {min(share, 1):.0%} | {most} | {analysis / first:.0%} |", flush=True)

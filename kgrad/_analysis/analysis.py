@@ -63,7 +63,7 @@ class Analysis(NamedTuple):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """Those to which a probe gives random values."""
+        """The variables to which a probe gives random values."""
         return [variable for variable in self.model.variables if id(variable) not in self.zeros]
 
     def forward(self, x: Structure) -> Structure:
@@ -117,7 +117,10 @@ class Analysis(NamedTuple):
 
 
 def analyse_data(model: keras.Layer, x: Structure, batch_size: int | None = None) -> Analysis:
-    """For the arrays `x`. A model that takes only whole batches gets `batch_size` rows, or all."""
+    """Analyse the model for the arrays `x`.
+
+    A model that takes only whole batches is probed on `batch_size` rows, or else on all of them.
+    """
 
     def examine(base: Analysis) -> Analysis:
         check_shapes(model, x)
@@ -150,7 +153,10 @@ def at_present_zeros(analysis: Analysis) -> Analysis:
 
 
 def analyse_tensors(model: keras.Layer, x: Structure) -> Analysis:
-    """For the tensors `x`, which may be traced. If the model cannot be probed, nothing is known."""
+    """Analyse the model for the tensors `x`, which may be traced.
+
+    If the model cannot be probed, the verdict on its rows is `UNKNOWN`.
+    """
 
     def rows() -> int:
         size = present_leaves(x)[0].shape[:1]
@@ -239,7 +245,7 @@ def _whole_batch(x: Structure, rows: int) -> Structure:
 
 @remembered
 def warn_of_integers_left_out(analysis: Analysis, owner: str) -> None:
-    """For tensors, of which only the floats are differentiated. It warns once for a model."""
+    """Warn, once for a model, of integer tensors that are used as numbers but get no gradient."""
     if not analysis.is_read and all(len(leaf.shape) for leaf in present_leaves(analysis.x)):
         model, x = analysis.model, analysis.sample()
         warn_left_out(owner, outside_any_trace(lambda: integers_used_as_numbers(model, x)))

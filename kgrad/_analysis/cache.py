@@ -51,7 +51,10 @@ class Store:
 
 
 class Cache:
-    """On its own, it serves one call whose functions cannot be seen into."""
+    """Verdicts and programs. One that belongs to no model lasts for a single call.
+
+    That serves a `target` or a loss whose code cannot be inspected, and so has no key.
+    """
 
     def __init__(self) -> None:
         self.conclusions, self.programs = Store(), Store()

@@ -21,9 +21,9 @@ _CROSS_ENTROPIES = (
 
 
 def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
-    """Their positions among the outputs, which have the structure `layout`.
+    """The positions of the outputs that are logits. The outputs have the structure `layout`.
 
-    `model` is as the user gave it: the loss may be that of a `Regularized` around it.
+    `model` is as the user gave it, because the loss may be that of a `Regularized` around it.
     """
     inner = forward_model(task_of(unwrap(model)))
     if any(
@@ -49,7 +49,7 @@ def _is_on_logits(loss: LossLike) -> bool:
 
 @remembered
 def warn_of_sum(analysis: Analysis, of_logits: bool) -> None:
-    """It warns once for a model."""
+    """Warn, once for a model, that the default target sums over the classes of an output."""
     model = analysis.model
     if of_logits:
         message = (

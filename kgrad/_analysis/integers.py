@@ -84,7 +84,7 @@ def as_tested_tensors(
     call: TensorFunction,
     names: Callable[[Structure], list[str]],
 ) -> Structure:
-    """`as_tensors` for a check, in which ids alone are fine: the weights have gradients too."""
+    """`as_tensors` for the checker, which accepts a model of ids alone since it has weights too."""
     unchanged = as_tensors(model, x, differentiated=False)
     positions = _integer_positions(unchanged)
     numbers = positions and _used_as_numbers(call, unchanged, positions, float_dtype(model))
@@ -117,7 +117,10 @@ def warn_left_out(owner: str, names: list[str]) -> None:
 def _used_as_numbers(
     call: TensorFunction, x: Structure, positions: list[int], dtype: str
 ) -> list[int]:
-    """Those of the leaves at `positions` that have a derivative as floats, singly or together."""
+    """The `positions` of the leaves that have a derivative once they are cast to floats.
+
+    The leaves are cast one at a time, and also together.
+    """
     together = _with_paths(call, x, positions, dtype)
     if len(positions) == 1:
         return together

@@ -43,7 +43,10 @@ class Draw(NamedTuple):
 def draws(
     variables: Sequence[keras.Variable], x: Structure, *, keep_frozen: bool = False
 ) -> Iterator[Draw]:
-    """Experiments around the arrays `x`. Each later one suits code that an earlier one may not."""
+    """The experiments to run near the arrays `x`, in order.
+
+    Later draws are there for code that fails or gives no finite result on the earlier ones.
+    """
     styles: list[Any] = [_far_apart, _zeros_and_ones, _near_the_data, _large, _the_data]
     for number, style in enumerate(styles):
         random = np.random.default_rng([number, keep_frozen])
@@ -150,7 +153,7 @@ def _pair(
 
 
 def _far_apart(leaf: np.ndarray, unit: np.ndarray, is_odd: np.ndarray) -> tuple[Any, Any]:
-    """Rows of data and invented ones, whose neighbours then become the smallest and largest."""
+    """A batch of real and invented rows, and the same batch with extreme unwatched rows."""
     if not is_float(leaf):  # Ids only shrink, so that they stay valid.
         return np.where(is_odd, np.ceil(leaf * unit), leaf), unit < 0.7
     return np.where(is_odd, unit, leaf), np.where(is_odd, 3, -3) * (np.abs(leaf) + unit)

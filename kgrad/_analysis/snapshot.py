@@ -60,7 +60,7 @@ class Snapshot:
         self._items = list(itertools.chain.from_iterable(self._views))
 
     def is_untouched(self) -> bool:
-        """A fast test. If it fails, something was assigned, and a new token may still be equal."""
+        """A fast test that nothing was assigned. If it fails, a new token may still be equal."""
         items = list(itertools.chain.from_iterable(self._views))
         return (
             len(items) == len(self._items)
@@ -80,7 +80,8 @@ class Snapshot:
         if isinstance(value, _BY_REPR):
             return repr(value), None
         if id(value) in self._seen:
-            # In a model, the id keeps a log that grows from renumbering everything after it.
+            # Objects in a model are known by id, so that a growing log does not renumber those
+            # after it.
             return "again", id(value) if self._owned is None else self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, keras.Layer):
@@ -182,7 +183,8 @@ class Snapshot:
                 attributes = self._attributes(getattr(value, "__dict__", {}), lambda *_: True)
                 return self._walk(kind), attributes, self._all(held)
         if kind.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
-            self._views.append(_Live(lambda: [object()]))  # It hides its changes, so always look.
+            # A change to this object cannot be seen cheaply, so it is always read again.
+            self._views.append(_Live(lambda: [object()]))
             return self._walk(value.to_numpy())
         is_tensor = self._owned is not None and ops.is_tensor(value)
         if is_tensor and (array := native.values_of(value)) is not None:
@@ -219,7 +221,8 @@ def _captured(function: types.FunctionType) -> Iterator[Any]:
     yield from (function.__kwdefaults__ or {}).values()
     values = []
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Not yet bound.
+        # A cell raises if its variable has not been assigned yet.
+        with contextlib.suppress(ValueError):
             values.append(cell.cell_contents)
     global_names, names = _names(function.__code__)
     if not _is_library(function.__globals__.get("__name__", "")):

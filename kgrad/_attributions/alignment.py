@@ -99,7 +99,7 @@ def aligned(analysis: Analysis, features: FeatureMap, output: TensorFunction) ->
     found = {
         at: axis * int(np.sign(shifts[axis][spatial.index(at)])) for at, axis in zip(spatial, best)
     }
-    # An axis of the map that has one place keeps its usual axis of the input, or takes a free one.
+    # A map axis of size one shows no movement. It keeps its usual input axis, or takes a free one.
     free = [axis for axis in distinct([*features.axes, *range(1, len(shape))]) if axis not in best]
     axes = [found.get(at) or free.pop(0) for at in range(1, len(features.axes) + 1)]
     return features._replace(axes=tuple(axes))

@@ -122,7 +122,8 @@ class Attribution:
         rows = len(next(leaf for leaf in tree.flatten(self.values) if leaf is not None))
         if self._is_picture():
             if importlib.util.find_spec("matplotlib") is None:
-                return None  # The notebook then shows the `repr`.
+                # With `None`, a notebook falls back on the `repr`.
+                return None
             shown = [
                 pictures.as_html(functools.partial(self.plot, row))
                 for row in range(min(rows, _SHOWN_PICTURES))
@@ -179,7 +180,7 @@ class Attribution:
             return list(map(str, labels)), scores[: len(labels)]
         if self._is_text() and self.tokens:
             words = self.tokens[row]
-            # Padding is the run of one token at the end, where it has no share.
+            # Padding is taken to be a run of one token at the end, whose attribution is zero.
             end = len(words)
             while end > 1 and words[end - 1] == words[-1] and not scores[end - 1]:
                 end -= 1
@@ -226,7 +227,7 @@ class _Leaf(NamedTuple):
     name: str
     is_inner: bool = False
     is_embedding: bool = False
-    #: Whether two axes are an image's, with none for channels.
+    #: Whether rows of rank two are images without a channel axis.
     is_grey: bool = False
 
     def entries(self, count: int, alone: bool) -> list[str]:

@@ -19,14 +19,14 @@ from kgrad._structure.tasks import tokenizer_of
 
 
 class _Unset(float):
-    """Zero, but known not to have been passed."""
+    """The default baseline. It equals zero, but can be told from a zero that the user passed."""
 
 
 NO_BASELINE = _Unset(0.0)
 
 
 def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tuple[Argument, bool]:
-    """The baseline of each row, and whether that is data which has yet to be carried to `wrt`."""
+    """Each row's baseline, and whether it is a model input that must still be run up to `wrt`."""
     if baseline_input is not None:
         if baseline is not NO_BASELINE:
             raise ValueError(

@@ -45,7 +45,7 @@ class _Search:
         leaves = tree.flatten(self._analysis.x)
         self._inputs = [() if leaf is None else leaf.shape[1:] for leaf in leaves]
         self._has_images = any(len(shape) > 2 for shape in self._inputs)
-        # The first call that gives each number of tokens. Attention has not yet mixed those.
+        # Keep the first call for each number of tokens, because attention has not mixed those yet.
         self._first_tokens = {e.shape[0]: e for e in reversed(self._calls) if self._is_tokens(e)}
         self._varying_tokens: dict[int, np.ndarray] = {}
 
@@ -68,7 +68,8 @@ class _Search:
             if self._is_tokens(call):
                 grid = self._grid(call)
                 moved = np.zeros(0) if grid is None else moved[grid]
-            # Of a last block that only hands on its class token, nothing or one place is read.
+            # If only the class token of a last block is used, at most one of its positions has
+            # influence.
             if np.count_nonzero(moved) > self._is_tokens(call):
                 return Verdict(self._describe(call), "the output depended on it in a probe")
         connected = [call for call in candidates if influence[call.site.path] is not None]
@@ -77,8 +78,8 @@ class _Search:
 
     def _named(self) -> LayerCall:
         model, wrt = self._model, self._function.wrt
-        places = matching_sites(model, wrt) if isinstance(wrt, str) else []
-        if len(places) == 1 and isinstance(places[0].repeated_by, layers.TimeDistributed):
+        sites = matching_sites(model, wrt) if isinstance(wrt, str) else []
+        if len(sites) == 1 and isinstance(sites[0].repeated_by, layers.TimeDistributed):
             wrt = f"{wrt}:0"
         function = self._at(wrt or ())
         site, *others = function.sites(self._analysis.x)
@@ -102,7 +103,8 @@ class _Search:
         if not weighted:
             return []
         first, last = (calls[at].site.layer for at in (weighted[0], weighted[-1]))
-        # If the output is itself a map, its last weights make the classes, and are no features.
+        # If the output is itself a map, its last layer with weights gives class scores, not
+        # features.
         is_dense = (
             first is not last and len(calls[weighted[-1]].shape) > 1 and len(calls[-1].shape) > 1
         )
@@ -140,7 +142,7 @@ class _Search:
         return own == "channels_first" if own else channel_axis(self._model) == 0
 
     def _influence(self, calls: list[LayerCall]) -> dict[str, np.ndarray | None]:
-        """For each call, how far the output depends on each place of its first axis."""
+        """For each call, how strongly the output depends on each position along its first axis."""
         names = tuple(call.site.path for call in calls)
         function = self._at(names)
 
@@ -239,7 +241,7 @@ class _Search:
         return aligned(self._analysis, features, lambda x: probed.arrange(function.open(x)[0]))
 
     def _source(self, call: LayerCall, rank: int) -> int:
-        """The input that feeds the layer: one with channels, or else one without, as tokens."""
+        """The input that feeds the layer. One with channels is preferred to one without."""
         fitting = [at for at, shape in enumerate(self._inputs) if len(shape) >= rank]
         if not fitting:
             raise ValueError(
@@ -253,7 +255,7 @@ class _Search:
         )
 
     def _feeding(self, call: LayerCall, positions: list[int]) -> list[int]:
-        """Those of the inputs whose values the layer's output changes with."""
+        """The `positions` of the inputs on which the layer's output depends."""
         function = self._at(call.site.path)
 
         def compute(x: Structure) -> list[Tensor]:

@@ -82,7 +82,8 @@ def integrated_gradients(
     require_integrable(query)
     start, is_data = baseline_of(query, baseline, baseline_input)
     trims, log, shapes = trims_padding(query), TokenLog(query), query.shapes
-    if trims:  # The batches are sized for what is left of a typical row.
+    # Size the batches for a typical row after its padding is trimmed.
+    if trims:
         sample = sample_rows(query.source.first, 2)
         shapes = query.shapes_of(trimmed(sample, sample["padding_mask"]))
     rows, group = group_sizes(query, steps, shapes)
@@ -99,7 +100,8 @@ def integrated_gradients(
     def integrate(step: Step) -> Structure:
         (end, begin, classes), (shares, totals) = sampling.run(step, zip(alphas, weights))
         delta = totals[0] - (end - begin)
-        # Where the shares cancel, or the target is large, a small change is no yardstick.
+        # The change of the target is a poor scale for the error if the attributions cancel, or if
+        # the target itself is large.
         scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
         errors.append(np.sum(np.abs(delta) > _LARGE_ERROR * scale))
         if trims:
@@ -150,7 +152,7 @@ def _at_ends(around: Neighbourhood, is_data: bool) -> Structure:
 
 
 def _along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor, is_data: bool) -> Structure:
-    """The shares from one group of points; and for each row, their sum and that of their sizes."""
+    """The attributions from one group of points, with each row's sum and sum of magnitudes."""
     shares = around.shares(_baseline(around, is_data), alphas, weights)
     return shares, [sum(map(sum_rows, shares)), sum(sum_rows(ops.abs(share)) for share in shares)]
 

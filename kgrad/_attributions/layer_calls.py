@@ -26,7 +26,7 @@ class LayerCall(NamedTuple):
 
 @remembered
 def layer_calls(analysis: Analysis) -> list[LayerCall]:
-    """In the order in which they finish."""
+    """The calls of the model's layers, in the order in which they finish."""
     model, rows, seen = analysis.model, analysis.fixed_rows or 2, []
     reachable = {
         site.layer: site

@@ -102,7 +102,7 @@ class Neighbourhood:
             self.center = [self._affine.y]
 
     def settle(self) -> Self:
-        """Run the model at the data. What is "predicted" there holds for every other point."""
+        """Run the model at the data, to fix the class that "predicted" means at all points."""
         y, head = self._function.pick(self._runner(1)(self.center))
         self.chosen = self._function.target.choose(y, head, self.batch.indices)
         self.explained_class = class_of(y, head, self.chosen)
@@ -123,7 +123,10 @@ class Neighbourhood:
         )
 
     def shares(self, begins: list[Tensor], alphas: Tensor, weights: Tensor) -> list[Tensor]:
-        """Integrated gradients: of the way from `begins`, the points `alphas`, with `weights`."""
+        """One group's part of the integrated gradients along the path from `begins`.
+
+        `alphas` are the group's positions on that path, and `weights` their quadrature weights.
+        """
         path = [
             begin + ops.reshape(alphas, (-1, *[1] * len(end.shape))) * (end - begin)
             for begin, end in zip(self.enter(begins), self.center)
@@ -132,7 +135,7 @@ class Neighbourhood:
         return [g * (end - begin) for g, end, begin in zip(gradients, self.leaves, begins)]
 
     def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
-        """`points` are `(group, rows, ...)`, and `weights` `(group,)`."""
+        """The gradients at `points`, `(group, rows, ...)`, summed with `weights`, `(group,)`."""
         group = weights.shape[0]
         run, chosen = self._runner(group), _tile(self.chosen, group)
         linearized = Linearization(

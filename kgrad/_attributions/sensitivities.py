@@ -141,7 +141,7 @@ def sensitivity(
 
 
 def _gradient_and_point(query: Query, batch: Batch) -> list[Tensor]:
-    """Each as a matrix of the entries that have a derivative."""
+    """The gradient and the point, each as a matrix of the entries that have a derivative."""
     subject, specs = query.at(batch), tree.flatten(query.shapes.point)
     return [
         as_matrix([leaf for leaf, spec in zip(tree.flatten(each), specs) if spec is not None])

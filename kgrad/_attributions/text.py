@@ -64,7 +64,7 @@ def token_embedding(analysis: Analysis) -> str | tuple[str, ...] | None:
 
     x, read = analysis.probe(ids_of, rows).value
     leaves = [leaf.ravel() for leaf in present_leaves(x)]
-    # Positions are embedded too, and a tied embedding is run backward on what is not ids.
+    # Skip position embeddings, and a tied embedding that runs in reverse on hidden states.
     pairs = [
         (call, each)
         for call, each in zip(calls, read)
@@ -76,7 +76,8 @@ def token_embedding(analysis: Analysis) -> str | tuple[str, ...] | None:
     chosen = given or [
         call for call, each in pairs if each.size == len(each) or not (np.diff(each) == 1).all()
     ]
-    if any(math.prod((call.shape)[:-1]) > 1 for call in chosen):  # Text, and not a table.
+    # Only a sequence of ids is text. A table may have columns of ids too.
+    if any(math.prod((call.shape)[:-1]) > 1 for call in chosen):
         largest = max((call.site.layer for call in chosen), key=lambda layer: layer.input_dim)
         chosen = [call for call in chosen if call.site.layer is largest]
     names = tuple(call.site.path.removeprefix(f"{analysis.model.name}/") for call in chosen)

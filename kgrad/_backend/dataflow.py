@@ -8,7 +8,7 @@ class Node(NamedTuple):
     #: "stop" for `stop_gradient`, "host" for a call of Python, else "op".
     kind: str
     inputs: Sequence[Hashable]
-    #: Only those that are floats.
+    #: Only float outputs are listed, since no other kind carries a gradient.
     outputs: Sequence[Hashable]
 
 
@@ -19,7 +19,10 @@ def hidden_in(
     *,
     by_stops: bool,
 ) -> set[int]:
-    """The positions of the sources that reach a result through the host, or also `by_stops`."""
+    """The positions of the sources whose path to a result autodiff cannot follow.
+
+    Such a path goes through Python code. With `by_stops`, one through `stop_gradient` counts too.
+    """
     reached = {source: {position} for position, source in enumerate(sources)}
     hidden: dict[Hashable, set[int]] = {}
 

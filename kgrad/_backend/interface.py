@@ -81,7 +81,7 @@ class Backend(abc.ABC):
         return 2**25
 
     def has_float64(self) -> bool:
-        """Whether a tensor can hold it."""
+        """Whether the framework's tensors can hold float64."""
         return True
 
     def brief_program(self) -> Program:
@@ -113,15 +113,15 @@ class Backend(abc.ABC):
         return False
 
     def excusing_host_reads(self) -> contextlib.AbstractContextManager[Any]:
-        """For code whose derivative is taken care of: `host_reads` leaves it out."""
+        """A context whose reads `host_reads` leaves out, because a rule covers them."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
         """The positions of the `tensors` that reach a result of `fn` by way of Python code.
 
-        A `stop_gradient` after that code cuts the way; one before it does, unless `past_stops`.
-        `None` if `fn` reads values that cannot be followed.
+        A `stop_gradient` after that code cuts the path. One before it does too, unless `past_stops`
+        is set. The result is `None` if `fn` reads values that cannot be followed.
         """
 
     def host_reads(self) -> contextlib.AbstractContextManager[list[Any]]:
@@ -133,7 +133,7 @@ class Backend(abc.ABC):
     ) -> bool | None:
         """Whether `pulled = pull(upstreams)` depends on them in a way that autodiff cannot see.
 
-        `None` if there is no graph to read, and so the values can tell.
+        The result is `None` if there is no graph to read. The caller can then compare values.
         """
         return None
 
@@ -146,7 +146,7 @@ class Backend(abc.ABC):
         return contextlib.nullcontext()
 
     def is_remat(self, value: object) -> bool:
-        """Whether `value` is such a wrapper, made earlier around its `__wrapped__`."""
+        """Whether `value` is a wrapper that `keras.remat` made around its `__wrapped__`."""
         return False
 
     def local(self, tensor: Tensor) -> Tensor:
@@ -154,7 +154,11 @@ class Backend(abc.ABC):
         return tensor
 
     def current_trace(self) -> object:
-        """Differs inside a compiled `cond`, loop or function, whose tensors cannot be taken out."""
+        """An object that identifies the running trace.
+
+        It is another one inside a compiled `cond`, loop or function, whose tensors cannot be used
+        outside.
+        """
         return None
 
     def read(self, variable: keras.Variable) -> Tensor:

@@ -138,7 +138,7 @@ def direct_sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def own_weights(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Variable]]:
-    """The weights created trainable and those created not, each in order, frozen or not."""
+    """Two lists: the weights that were created trainable, frozen or not, and the others."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
@@ -177,7 +177,7 @@ def compiled_loss_terms(
         fresh = type(compiled)(
             compiled._user_loss, compiled._user_loss_weights, output_names=compiled.output_names
         )
-        # Building makes variables, for metrics that nobody will read.
+        # Building the loss makes variables for its metrics, which are not needed here.
         outside_any_trace(lambda: fresh.build(*structures))
         vars(stand_in).update(vars(fresh))
         listen(fresh._flat_losses)
@@ -192,7 +192,7 @@ def compiled_loss_terms(
 
 
 def shallow_copy(loss: keras.Loss) -> keras.Loss:
-    """`copy.copy` would go through a `.keras` file, which not every loss can."""
+    """Copy a loss. `copy.copy` would save and load it, which fails for some losses."""
     twin = object.__new__(type(loss))
     vars(twin).update(vars(loss))
     return twin

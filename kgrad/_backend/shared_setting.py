@@ -13,7 +13,7 @@ _held: dict[Hashable, tuple[int, contextlib.ExitStack]] = {}
 def shared(
     key: Hashable, make: Callable[[], contextlib.AbstractContextManager[Any]]
 ) -> Iterator[None]:
-    """The first to come with `key` enters `make()`, and the last to go leaves it."""
+    """Hold the context `make()` for as long as any thread is inside with this `key`."""
     with _lock:
         count, stack = _held.get(key, (0, contextlib.ExitStack()))
         if not count:
@@ -32,7 +32,7 @@ def shared(
 
 @contextlib.contextmanager
 def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
-    """Writes to `vars`, which avoids the frameworks' attribute tracking."""
+    """Set an attribute for a while, through `vars`, so that no framework tracks the value."""
     attributes = vars(owner)
     before = [attributes[attribute]] if attribute in attributes else []
     attributes[attribute] = value

@@ -61,7 +61,8 @@ def check_gradients(
     order = require_count("order", order)
     rtol = None if rtol is None else require_number("rtol", rtol, minimum=0)
     atol = None if atol is None else require_number("atol", atol, minimum=0)
-    # Not the stream that a user's data may come from: an upstream equal to the input is special.
+    # Use another random stream than a user would, since an upstream that equals the input can hide
+    # a fault.
     random = np.random.default_rng(seed).spawn(1)[0]
     layers = all_layers(subject) if isinstance(subject, keras.Layer) else []
     findings = []

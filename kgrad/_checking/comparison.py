@@ -130,7 +130,8 @@ class Comparison:
                     position, gradient, expected[position], noise[position]
                 )
             if sharp is None or (sharp.passed and self._subject.reference is None):
-                # Autodiff also follows a foreign decorator's rule, so it cannot have the last word.
+                # Autodiff follows the rules of other decorators too, so differences must confirm a
+                # pass.
                 coarse = self._against_differences(
                     position,
                     gradient,
@@ -183,15 +184,15 @@ class Comparison:
         )
         if not whole.passed:
             return whole
-        # Large gradients drown small ones, so those are measured apart. So is the rest, if the
-        # steps that suit the whole did not resolve it.
+        # Large gradients drown small ones, so each band of sizes is measured on its own. That
+        # includes the largest band if the measurement of the whole was inconclusive.
         bands, findings = list(_bands(claimed)), [whole]
         if whole.blunt and len(bands) > 1:
             findings = [self._measure(position, claimed, noise, bands[0], 1)]
         for band in bands[1:]:
             finding = self._measure(position, claimed, noise, band, 1)
-            # Entries are small by chance, or zero behind a kink. A whole column that is small, and
-            # yet not zero, is another quantity.
+            # Single entries may be small by chance, or zero behind a kink. A whole column of small
+            # entries is a feature of another scale, so it is reported if it cannot be measured.
             columns = np.where(_by_column(~band), 0, _by_column(np.abs(claimed)))
             apart = ((columns > 0) & (columns < np.abs(claimed).max() * _BAND**2)).any()
             if not finding.passed or (finding.blunt and apart):
@@ -222,7 +223,8 @@ class Comparison:
             plain += 8 * np.sum(noise * band) / (count if index else 1)
             slope, blunt = self._slope(position, direction, wide), False
             if not index:
-                # Sharp if it would show a gradient that is a fifth off, or that is there at all.
+                # The check is conclusive if it would notice an error of a fifth, or any slope where
+                # zero is claimed.
                 needed = max(abs(stated) / 5, _FLAT * floor)
                 if slope.uncertainty > needed:
                     slope, wide = self._slope(position, direction, True), True
@@ -235,13 +237,13 @@ class Comparison:
                 and wide
                 and not (abs(slope.value + stated) <= allowed < abs(stated) / 2)
             ):
-                # Long steps pass over ripples, so they convict only a slope of the wrong sign.
+                # Long steps pass over ripples, so they prove a fault only if the sign is wrong.
                 return self._finding(position, "differences", error, math.inf, _BLUNT, True)
             if (
                 allowed < error <= allowed + self._residue * count
                 and abs(slope.value) < abs(stated) / 4
             ):
-                # Behind a saturated unit, a rule's rounding can be all that there is of it.
+                # Behind a saturated unit, what a rule returns may be nothing but rounding error.
                 return self._finding(position, "differences", error, math.inf, _BLUNT, True)
             if error > allowed:
                 note = f"slope {stated:.4g} along a test direction, measured {slope.value:.4g}"
@@ -278,13 +280,13 @@ class Comparison:
         return 16 * self._subject.epsilon * upstream * min(outputs, 1.0)
 
     def _floor(self, position: int) -> np.ndarray:
-        """The gradient that counts as zero. A large entry moves the output far with a small one."""
+        """The size below which a gradient counts as zero. It is lower for large inputs."""
         sizes = _by_column(np.abs(self._subject.get(position).astype("float64")))
         return self._residue / np.maximum(sizes / 16, 1)
 
 
 def _by_column(values: np.ndarray) -> np.ndarray:
-    """The largest at each place of the last axis."""
+    """The largest value for each index of the last axis."""
     return values.max(axis=tuple(range(values.ndim - 1)))
 
 

@@ -51,8 +51,8 @@ def slope(
     h = steps[:, None]
     with np.errstate(all="ignore"):  # Large steps may leave the function's domain.
         central = (above - below) / (2 * h)
-        bend = (above + below - 2 * middle) / (2 * h)
-        noise = _rounding_noise(middle, central, bend, h, epsilon) / h
+        asymmetry = (above + below - 2 * middle) / (2 * h)
+        noise = _rounding_noise(middle, central, asymmetry, h, epsilon) / h
 
         # An output that no step moves does not depend on these entries, however large it is.
         noise *= ((above != middle) | (below != middle)).any(axis=0) | (above == middle).all()
@@ -60,8 +60,9 @@ def slope(
         for k in range(len(steps) - 1):
             # A step is only as good as its agreement with every finer one, rounding aside.
             beyond_noise = np.abs(central[k] - central[k + 1 :]) - 3 * noise[k + 1 :]
-            # Curvature bends the two sides apart in proportion to the step; a kink, constantly.
-            kink = np.abs(bend[k] - _RATIO * bend[k + 1]) / (_RATIO - 1)
+            # Curvature makes the left and right slopes differ in proportion to the step. A kink
+            # makes them differ by a constant.
+            kink = np.abs(asymmetry[k] - _RATIO * asymmetry[k + 1]) / (_RATIO - 1)
             neighbour = np.abs(central[k] - central[k + 1])
             errors[k] = np.maximum.reduce([errors[k], neighbour, kink, beyond_noise.max(axis=0)])
         errors = np.nan_to_num(errors[:-1], nan=np.inf, posinf=np.inf)
@@ -76,10 +77,10 @@ def slope(
 
 
 def _rounding_noise(
-    middle: np.ndarray, central: np.ndarray, bend: np.ndarray, h: np.ndarray, epsilon: float
+    middle: np.ndarray, central: np.ndarray, asymmetry: np.ndarray, h: np.ndarray, epsilon: float
 ) -> np.ndarray:
     """How far off each output is by rounding: what its size implies, or the finest steps show."""
-    seen = np.maximum(np.abs(np.diff(central[-3:], axis=0)), np.abs(bend[-2:])) * h[-2:]
+    seen = np.maximum(np.abs(np.diff(central[-3:], axis=0)), np.abs(asymmetry[-2:])) * h[-2:]
     seen = np.nan_to_num(seen, posinf=0).max(axis=0)
     typical = np.median(seen[seen > 0]) if seen.any() else 0.0
     return np.maximum.reduce([epsilon * np.abs(middle), seen, np.full_like(seen, typical)])

@@ -17,7 +17,7 @@ class Finding:
     error: float
     allowed: float
     note: str = ""
-    #: Whether the check was too blunt to have seen a fault.
+    #: Whether the measurement was too imprecise to have shown a fault.
     blunt: bool = False
 
     @property
@@ -49,7 +49,7 @@ class GradientReport:
 
     @property
     def inconclusive(self) -> list[str]:
-        """Those whose gradient could not be measured well enough to tell."""
+        """The inputs and weights whose gradient could not be measured well enough to tell."""
         names = dict.fromkeys(row.name for row in self._findings if row.blunt)
         return [name for name in names if name not in self.failures]
 

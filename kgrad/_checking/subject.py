@@ -146,12 +146,14 @@ def make_subject(subject: Any, inputs: Structure, reference: Any, training: bool
         return function(*values)
 
     x = _as_arguments(layer, arguments, lambda values: call(subject, values))
-    with isolated():  # Builds what is not built.
+    # The first call builds any layer that is not built yet.
+    with isolated():
         call(subject, x)
     with isolated() as scope:
         outputs = floats_of(call(subject, x))
     if layer is not None:
-        rule_weights(layer)  # Refuses raw variables.
+        # This raises if the layer holds a framework's own variable.
+        rule_weights(layer)
     state = {id(v): v for v in (*getattr(layer, "variables", ()), *scope.reads.values())}
     weights = [v for v in state.values() if v.trainable and is_float(v)]
     positions, floats = float_positions(x), floats_of(x)
@@ -189,7 +191,8 @@ def _named_arguments(subject: Any, inputs: Structure) -> dict[str, Any]:
     """`inputs` is one argument, or a list of them if the subject needs several."""
     try:
         signature = inspect.signature(getattr(subject, "call", subject))
-    except ValueError:  # A builtin.
+    except ValueError:
+        # A built-in function has no signature.
         return {"inputs": inputs}
     parameters = list(signature.parameters.values())
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -91,7 +91,7 @@ class Linearization:
             scaled = self.plain_pull([upstream * (unit * scale) for upstream in given])
             scaled = [at_least_float32(gradient) / (unit * scale) for gradient in scaled]
             best = [ops.where(ops.isfinite(new), new, old) for new, old in zip(scaled, best)]
-        # Only the value is mended: a derivative taken through the scale would underflow instead.
+        # Only the value is corrected, because a derivative through the scale would underflow.
         return [
             gradient + ops.stop_gradient(ops.cast(value, gradient.dtype) - gradient)
             for gradient, value in zip(gradients, best)
@@ -139,7 +139,8 @@ class Linearization:
             for each in (transposed.inputs, transposed.outputs)
         )
         pairs = zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
-        with native.excusing_host_reads():  # They decide a test, and reach no result.
+        # The random vectors only decide this test, and reach no result.
+        with native.excusing_host_reads():
             products = [
                 native.to_numpy(at_least_float32(a) * at_least_float32(b)).ravel() for a, b in pairs
             ]
@@ -162,7 +163,7 @@ class Linearization:
         ]
         gradients = self._pullback(cast)
         self.connected = [gradient is not None for gradient in gradients]
-        # A derivative may well be constant; a function that took none has lost its input.
+        # A function that takes derivatives may rightly be constant. Any other has lost its input.
         if self._no_path and not any(self.connected) and not self.trace.has_derivatives:
             raise self._no_path()
         return [

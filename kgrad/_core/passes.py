@@ -15,9 +15,9 @@ class Tap(NamedTuple):
 
     owner: object
     attribute: str
-    #: Takes the first argument and the result; returns the result to go on with.
+    #: Takes the method's first argument and its result, and returns the result to use.
     hook: Callable[[Structure, Structure], Structure]
-    #: If so, it takes a function and its positional arguments instead, and makes the call itself.
+    #: If set, the hook takes the method and its positional arguments, and makes the call itself.
     around: bool = False
     #: Whether it changes the backward pass.
     overrides: bool = False
@@ -31,7 +31,7 @@ class Trace:
     bypass_rules: bool = False
     #: Set by the checker: a missing derivative counts as zero, for it to find and report.
     checking: bool = False
-    #: How many times what runs inside may be differentiated, on this trace's account.
+    #: How many more times the code inside may be differentiated because of this trace.
     orders: int = 0
     has_rules: bool = False
     #: Whether a rule is from outside kgrad, so that nothing is known of it.

@@ -20,7 +20,7 @@ Randomness: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 def frozen_randomness() -> Randomness:
-    """The draws that would come next. Code that is known to draw nothing is spared the cost."""
+    """Capture the next draws of the framework's generator, unless the code is known to use none."""
     return contextlib.nullcontext if running.draws_nothing else native.freeze_randomness()
 
 

@@ -137,7 +137,7 @@ def to_tensors(arrays: Structure) -> Structure:
 
 
 def layout_of(structure: Structure) -> Hashable:
-    """The keys, the kinds of dtype and the shapes of a row."""
+    """A hashable summary: the structure's keys, and each leaf's kind of dtype and row shape."""
     if not tree.is_nested(structure):
         return _row_layout(structure)
     pairs = tree.flatten_with_path(structure)

@@ -16,7 +16,7 @@ def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
 
 
 def untapped(function: Any) -> Any:
-    """The function behind a shadow that another thread may have installed."""
+    """The original of a function that a tap, perhaps on another thread, has wrapped."""
     return getattr(function, "_kgrad_original", function)
 
 
@@ -34,7 +34,7 @@ def tapped(taps: Sequence[Tap]) -> Iterator[None]:
 
 
 def _shadowed(owner: Any, attribute: str) -> contextlib.AbstractContextManager[None]:
-    # Threads share one shadow.
+    # All threads share one wrapper, which looks up the calling thread's own taps.
     return shared(
         (id(owner), attribute), lambda: replaced(owner, attribute, _shadow(owner, attribute))
     )
@@ -46,7 +46,8 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def shadow(*args: Any, **kwargs: Any) -> Any:
         taps = [tap for tap in running.taps if tap.owner is owner and tap.attribute == attribute]
-        if not args and kwargs and any(tap.around for tap in taps):  # As in `layer(inputs=x)`.
+        # The input may come by keyword, as in `layer(inputs=x)`.
+        if not args and kwargs and any(tap.around for tap in taps):
             args = (kwargs.pop(next(iter(inspect.signature(original).parameters))),)
         return _through(taps, functools.partial(original, **kwargs), *args)
 
@@ -55,7 +56,7 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
 
 
 def _through(taps: list[Tap], function: Callable[..., Any], *args: Any) -> Any:
-    """The tap that was opened last is nearest to the function."""
+    """Wrap `function` in the taps. The tap that was opened last is the innermost."""
     if not taps:
         return function(*args)
     inner = functools.partial(_through, taps[1:], function)

@@ -23,7 +23,7 @@ def is_float(value: Structure) -> bool:
 
 @functools.cache
 def kind_of(dtype: Hashable) -> str:
-    """The same for every framework and width."""
+    """The family of a dtype, such as "float", whatever its framework and width."""
     return next(
         (kind for kind in ("float", "int", "bool", "complex") if kind in str(dtype)), "text"
     )

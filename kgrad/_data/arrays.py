@@ -56,7 +56,7 @@ def _leaves_as_arrays(value: Data, lazy: bool) -> Structure:
 
 
 def warn_if_rounded(x: Structure) -> None:
-    """For data that a model asks for in float64, where Keras will compute in float32."""
+    """Warn that float64 data will be rounded, because Keras computes this model in float32."""
     for leaf in floats_of(x):
         rows = leaf[:1024]
         error, spread = np.abs(rows - rows.astype("float32")).max(axis=0), np.ptp(rows, axis=0)
@@ -96,7 +96,8 @@ def cast_inputs(x: Structure, dtypes: Sequence[str | None]) -> Structure:
 def as_numbers(name: str, value: Data) -> np.ndarray:
     """An argument as one array of numbers. A Series keeps its single axis."""
     array = np.asarray(value) if is_pandas(value) else as_arrays(None, value)
-    if is_pandas(value) and array.dtype.hasobject:  # Its columns differ in type.
+    # A DataFrame whose columns differ in type gives an array of objects.
+    if is_pandas(value) and array.dtype.hasobject:
         with contextlib.suppress(TypeError, ValueError):
             array = array.astype("float64")
     if array is None or (array.dtype.kind not in "biuf" and "float" not in str(array.dtype)):

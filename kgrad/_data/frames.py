@@ -44,14 +44,14 @@ class Labels:
         return frame[self.columns]
 
     def rows_in_order(self, value: Data) -> Data:
-        """If `value` is labelled with the very rows of `x`, in the order of those."""
+        """Reorder `value` like the rows of `x`, if it has exactly their labels."""
         if self.index is None or not is_pandas(value) or value.index.equals(self.index):
             return value
         same = len(value) == len(self.index) and value.index.is_unique and self.index.is_unique
         return value.loc[self.index] if same and self.index.isin(value.index).all() else value
 
     def align(self, name: str, value: Data, like: Structure) -> Structure:
-        """An argument that is shaped like the inputs, `like`, with its labels resolved."""
+        """Match the labels of an argument to those of `x`. It has the structure `like`."""
         is_series = is_pandas(value) and value.ndim == 1
         keys = list(like) if isinstance(like, dict) else self.columns
         if is_series and keys and not (len(keys) == 1 and keys[0] not in value.index):

@@ -9,7 +9,7 @@ from kgrad._backend import native
 
 
 class SparseRows:
-    """Reads like an array along its first axis."""
+    """Sparse data that can be sliced along its first axis, which gives a dense array."""
 
     def __init__(self, indices: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> None:
         order = np.argsort(indices[:, 0], kind="stable")
@@ -34,7 +34,7 @@ class SparseRows:
 
 
 def sparse_rows(value: Any) -> SparseRows | None:
-    """For SciPy's sparse matrices, and each framework's sparse or ragged tensors."""
+    """Wrap a SciPy sparse matrix, or a framework's sparse or ragged tensor."""
     if is_ragged(value):
         value = value.to_sparse()
     if hasattr(value, "tocoo"):

@@ -66,7 +66,7 @@ def unpacked(model: keras.Layer, stream: Data, element: Structure) -> tuple[Data
 
 
 def has_targets(model: keras.Layer, stream: Data) -> tuple[Data, bool]:
-    """The stream, with nothing used up, and whether its batches have targets."""
+    """Peek at a stream. Return one that still gives every batch, and whether it has targets."""
     first = list(elements(stream, 1)[0])
     whole = itertools.chain(first, stream) if isinstance(stream, Iterator) else stream
     return whole, bool(first) and unpacked(model, stream, first[0])[1] is not None

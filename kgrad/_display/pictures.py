@@ -51,7 +51,7 @@ def as_html(draw: Callable[[], Axes]) -> str:
 
 
 def _colours(image: np.ndarray) -> np.ndarray:
-    """In its own colours if it has three channels, whatever range they were scaled to."""
+    """The image scaled for display. It keeps its colours if it has three channels."""
     image = np.nan_to_num(image.astype("float32"))
     if image.ndim == 3 and image.shape[-1] != 3:
         image = image.mean(axis=-1)

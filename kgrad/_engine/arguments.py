@@ -18,12 +18,12 @@ class PerRow:
     """An argument given as a scalar, as one example's worth, or with a value for every row."""
 
     name: str
-    #: Each has a first axis, of one row if it serves them all.
+    #: Each array has a first axis. It has one row if the same value serves all rows.
     arrays: list[np.ndarray]
     shared: list[bool]
     #: Whether it is shaped like the output, and not like the point.
     like_output: bool = False
-    #: The largest row that each has served. Batches may differ in length.
+    #: The largest row shape that each array was used for, since batches may differ in length.
     _served: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -100,6 +100,6 @@ def _fits(given: tuple[int, ...], row: tuple[int, ...], rows: int | None) -> boo
 
 
 def _is_per_channel(array: np.ndarray, spec: RowSpec) -> bool:
-    """As in a shape of (3, 1, 1)."""
+    """Whether the array has one value for each channel, as a shape of (3, 1, 1) does."""
     axis = spec.channel_axis
     return array.ndim == len(spec.shape) > 1 and array.size == array.shape[axis] == spec.shape[axis]

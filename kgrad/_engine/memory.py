@@ -8,7 +8,7 @@ from kgrad._backend import native
 
 MAX_ROWS = 4096
 _LARGEST_BUDGET = 2**26
-# Under cgroup v2 and v1.
+# These files hold a container's memory limit, under cgroup v2 and v1.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # A smaller result is not worth reading those files for.
 _ALWAYS_FITS = 2**20
@@ -24,7 +24,7 @@ class ResultTooLargeError(MemoryError, ValueError):
 
 
 def rows_within_budget(numbers_per_row: int, weights: int) -> int:
-    """A batch should stay in the cache, but be worth reading the `weights` for."""
+    """How many rows make a batch that fits the CPU's cache, yet repays reading the `weights`."""
     budget = max(native.batch_budget(), min(8 * weights, _LARGEST_BUDGET))
     rows = max(1, min(MAX_ROWS, budget // max(numbers_per_row, 1)))
     return 2 ** (rows.bit_length() - 1)

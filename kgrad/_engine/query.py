@@ -27,7 +27,7 @@ from kgrad._operators.function_at_point import FunctionAtPoint
 
 
 class Batch(NamedTuple):
-    """It holds arrays on the host, and the same as tensors in a kernel."""
+    """The data of one batch. It holds arrays on the host, and the same as tensors in a kernel."""
 
     x: Structure
     #: The target's index for each row, if it is an index.
@@ -91,7 +91,7 @@ class Query(NamedTuple):
         )
 
     def shapes_of(self, x: Structure) -> Shapes:
-        """For a batch, whose rows may be of another length than the first one's."""
+        """The shapes for the batch `x`, whose rows may be longer than those of the first."""
         return shapes_of(self.function, x, self.question.of_weights)
 
     def capacity(self, width: int = 1) -> int:

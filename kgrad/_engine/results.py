@@ -64,7 +64,8 @@ class _Collector:
 
 
 def count_non_finite_rows(leaves: list[Any]) -> int:
-    if all(leaf is None or np.isfinite(leaf).all() for leaf in leaves):  # Much the faster test.
+    # This test is much faster than a look at every entry, so it goes first.
+    if all(leaf is None or np.isfinite(leaf).all() for leaf in leaves):
         return 0
     flags = [
         ~np.isfinite(leaf.reshape(len(leaf), -1)).all(axis=1) for leaf in leaves if leaf is not None

@@ -9,17 +9,18 @@ from kgrad._core.types import Shape
 Server = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
 
 TOLERANCE = 1e-4
-#: Neither is a size at which the graph was measured.
+#: The file is tried at batch sizes other than those at which the graph was measured.
 _ALONE, ROWS = 3, 4
-# About a hundred roundings of the input.
+# The nudge is about a hundred times the rounding error of the input.
 _NUDGE = 1e-5
 
 
 def disagreement(served: Server, live: Server, examples: Mapping[str, np.ndarray]) -> str | None:
-    """What is wrong, if anything. `examples` has `ROWS` rows for each input.
+    """A description of how the file differs from the live model, or `None` if they agree.
 
-    Rounding flips a ReLU here and there, and both gradients are then right. So the median row
-    counts, and it may move as far again as the live model does when its input is nudged.
+    `examples` has `ROWS` rows for each input. Rounding flips a ReLU here and there, and both
+    gradients are then right. So the median row decides. It may also differ by as much as the live
+    result changes when its input is nudged.
     """
     random = np.random.default_rng(0)
 

@@ -74,19 +74,22 @@ def endpoints_of(
 
 
 def _point(function: ModelFunction, x: Structure) -> Structure:
-    """As in a query, half-precision inputs are differentiated in float32."""
+    """The value to differentiate in. As in a query, half precision is widened to float32."""
     is_raw = isinstance(function.model, Preprocessed)
     return as_tensors(function.model, widened(x)) if is_raw else widened(x)
 
 
 def _common_sizes(short: Structure, long: Structure) -> Structure:
-    """A size that follows that of the input is unknown."""
+    """The shapes seen at two input lengths, with `None` for each size that differs."""
     sizes = short and tuple(a if a == b else None for a, b in zip(short.shape, long.shape))
     return short and dataclasses.replace(short, shape=sizes)
 
 
 def _with_sizes_of(direction: Tensor, like: Tensor) -> Tensor:
-    """JAX names each unknown size apart. Where two that should be equal are not, this is NaN."""
+    """Give `direction` the shape of `like`, or NaN if their sizes differ at run time.
+
+    JAX gives each unknown size a symbol of its own, and cannot be told that two are equal.
+    """
     for axis, (have, want) in enumerate(zip(direction.shape, like.shape)):
         if have is not None and want is not None and have != want:
             same = ops.sum(ops.ones((have,))) == ops.sum(ops.ones((want,)))
@@ -138,7 +141,7 @@ def _derivative(
 
 
 def _servable(function: ModelFunction, result: Structure) -> Structure:
-    """A signature returns a tensor or a flat collection of them, and no `None`."""
+    """Flatten a result and drop its `None` leaves, which a signature cannot return."""
     _require_no_python(function.model, native.calls_host())
     pairs = tree.flatten_with_path(result)
     if all(len(path) <= 1 and leaf is not None for path, leaf in pairs):

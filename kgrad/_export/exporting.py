@@ -97,6 +97,7 @@ def _writer(kind: str, path: str | os.PathLike[str]) -> Callable[..., None]:
         )
     if kind == "tf_saved_model":
         return functools.partial(write_saved_model, path=path)
-    from kgrad._export.single_file import SingleFile  # It imports TensorFlow.
+    # The import is late because that module imports TensorFlow.
+    from kgrad._export.single_file import SingleFile
 
     return SingleFile(kind, path).write

@@ -11,7 +11,7 @@ RUNTIME, MODULES = "LiteRT", ("ai_edge_litert.interpreter",)
 
 
 def serialize(lowered: Lowered, names: Mapping[str, str]) -> bytes:
-    """`names` has the file's name for each input and output of `lowered`."""
+    """The file's bytes. `names` has the name for each input and output of `lowered`."""
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 

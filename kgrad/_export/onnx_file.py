@@ -13,7 +13,7 @@ RUNTIME, MODULES = "ONNX Runtime", ("onnx", "onnxruntime", "tf2onnx")
 
 
 def serialize(lowered: Lowered, names: Mapping[str, str]) -> bytes:
-    """`names` has the file's name for each input and output of `lowered`."""
+    """The file's bytes. `names` has the name for each input and output of `lowered`."""
     import onnx
 
     model = to_onnx(lowered)
@@ -48,5 +48,6 @@ def _nodes(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
-            if attribute.HasField("g"):  # The body of a loop.
+            # An attribute may hold a graph, such as the body of a loop.
+            if attribute.HasField("g"):
                 yield from _nodes(attribute.g)

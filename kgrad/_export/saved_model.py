@@ -27,7 +27,8 @@ def write_saved_model(
     archive.track(model)
     for endpoint in endpoints:
         archive.add_endpoint(endpoint.name, endpoint.function, endpoint.specs)
-    if is_uri:  # Only TensorFlow's own file systems can reach it.
+    # The path is remote, so only TensorFlow's own file systems can reach it.
+    if is_uri:
         archive.write_out(os.fspath(path), verbose=verbose)
     else:
         _write_atomically(
@@ -55,7 +56,7 @@ def _write_atomically(write: Callable[[Path], None], destination: Path) -> None:
 
 
 def _outgoing(destination: Path, new: Path, incoming: list[Path]) -> set[Path]:
-    """The earlier export's files that make way. Every other file is the user's, and stays."""
+    """The files of an earlier export that are to be replaced. The user's own files stay."""
     graph = b"".join(
         (destination / name).read_bytes() for name in _GRAPHS if (destination / name).is_file()
     )

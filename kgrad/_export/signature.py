@@ -13,7 +13,7 @@ from kgrad._structure.tasks import preprocessor_of, tokenizer_of
 
 
 def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) -> Structure:
-    """With `raw`, a keras-hub task's are the images that its preprocessor takes."""
+    """The specs of the inputs. With `raw`, a keras-hub task takes images before preprocessing."""
     if (
         raw
         and preprocessor_of(model) is not None

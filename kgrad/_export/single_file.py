@@ -25,7 +25,7 @@ from kgrad._structure.layer_tree import layer_sites
 
 
 class SingleFile:
-    """Refuses at once a `path` or a `kind`, "onnx" or "litert", that cannot be written."""
+    """Writes an "onnx" or "litert" file. It refuses at once a `path` or `kind` that cannot be."""
 
     def __init__(self, kind: str, path: str | os.PathLike[str]) -> None:
         self._format = importlib.import_module(f"kgrad._export.{kind}_file")
@@ -58,7 +58,9 @@ class SingleFile:
 
         try:
             problem = disagreement(self._format.load(content), live, dict(zip(inputs, examples)))
-        except Exception as error:  # Each runtime has its own classes. Any of them is a refusal.
+        except Exception as error:
+            # Each runtime has its own exception classes, and any of them means that the file is
+            # refused.
             raise self._refusal(f"the file does not run ({str(error)[:300]})") from error
         if problem:
             raise self._refusal(problem)
@@ -116,7 +118,7 @@ def _named(root: str, structure: Structure) -> tuple[list[str], list[Tensor]]:
 
 
 def _identifiers(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
-    """Distinct names of ASCII letters, digits and underscores. Those that are such come first."""
+    """Distinct names of ASCII letters, digits and underscores. Valid names have first claim."""
     given, chosen = list(names), dict[int, str]()
     for at, name in sorted(enumerate(given), key=lambda pair: _plain(pair[1]) != pair[1]):
         options = (_plain(name) + f"_{count}" * (count > 1) for count in itertools.count(1))
@@ -129,7 +131,7 @@ def _plain(name: str) -> str:
 
 
 def _layer_of(model: keras.Model, op_name: str) -> str:
-    """An op is named after the layers that it is in, each with a number added."""
+    """The layer that an op belongs to. Its name lists the layers, each perhaps with a number."""
     scopes = {re.sub(r"_\d+$", "", scope) for scope in op_name.split("/")}
     inside = [site.path for site in layer_sites(model) if site.layer.name in scopes]
     return f", which layer '{max(inside, key=len)}' needs" if inside else ""

@@ -8,7 +8,11 @@ from kgrad._core.types import Structure, TensorFunction
 
 
 def without_detours(f: TensorFunction, x: Structure) -> Structure:
-    """`f(x)`. TensorFlow and JAX refuse in the backward pass; on torch nothing is left by then."""
+    """Compute `f(x)`, and on torch raise if it goes through NumPy.
+
+    TensorFlow and JAX can refuse in the backward pass. On torch no trace of the detour is left by
+    then.
+    """
     with native.host_reads() as reads:
         y = f(x)
     if not reads or any(trace.checking for trace in running.traces):

@@ -39,7 +39,10 @@ def capture(sites: Sequence[Site], forward: Callable[[], object]) -> dict[str, S
 
 
 def require_reachable(site: Site, outside: object) -> None:
-    """For a layer that is running. `outside` was the current trace when the pass began."""
+    """Raise if the running layer is inside a compiled loop or branch.
+
+    `outside` is the trace that was current when the pass began.
+    """
     if native.current_trace() is not outside:
         raise ValueError(
             f"Layer '{site.path}' runs inside `ops.cond`, a loop or a compiled function, where "
@@ -86,5 +89,5 @@ def require_call(site: Site, count: int) -> None:
 
 def in_place_of(old: Tensor, new: Tensor) -> Tensor:
     """`new` in the dtype of `old` and with its mask."""
-    # A new tensor, so that the mask of this pass does not stick to the caller's.
+    # Make a new tensor, so that the mask of this pass does not stick to the caller's.
     return with_mask(ops.cast(new, old.dtype) * 1, get_mask(old)) if is_float(old) else old

@@ -318,7 +318,7 @@ def _probe_point(function: ModelFunction) -> Verdict[bool]:
 
 
 def _forget_earlier_rules() -> None:
-    """Those that ran before the layer that is differentiated are not on the way."""
+    """Drop the rules that ran before the differentiated layer, since no gradient passes them."""
     for trace in running.traces[-1:]:
         trace.nonlinear_rules.clear()
 

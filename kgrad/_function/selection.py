@@ -30,7 +30,7 @@ class Selection:
         *,
         per_row: bool = False,
     ) -> Self:
-        """`per_row` allows an index for each row as the target."""
+        """Validate the keywords. With `per_row`, the target may be an index for each row."""
         if isinstance(output, bool) or not isinstance(output, str | int | None):
             raise TypeError(f"`output` must be a name or a position. Received: output={output!r}")
         names = tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)

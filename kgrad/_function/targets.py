@@ -19,7 +19,7 @@ from kgrad._data.frames import is_pandas
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Indices reach a compiled program as data, so they do not count when targets are compared."""
+    """A validated `target`. Equality ignores the indices, which reach a program as data."""
 
     kind: Literal["default", "sum", "predicted", "index", "function"] = "default"
     function: Callable[[Tensor], Tensor] | None = None
@@ -98,7 +98,8 @@ class Target:
         if self.kind == "default" and head.kind == "unknown":
             return ops.logical_or(predicted, ops.logical_not(_on_simplex(y)))
         if self.kind == "default" and head.total is not None:
-            # A probe found the distribution. A real row that is none is summed after all.
+            # Only a probe showed a distribution. So check each real row, and sum it if it is not
+            # one.
             axes = tuple(range(1, len(y.shape))) if head.axis is None else head.axis
             sums = ops.sum(ops.abs(at_least_float32(y)), axes, keepdims=True)
             return ops.logical_or(
@@ -107,7 +108,7 @@ class Target:
         return predicted
 
     def scalar(self, y: Tensor, chosen: Tensor | None) -> Tensor:
-        """One number per row."""
+        """Sum the `chosen` entries of `y` into one number for each row."""
         if self.function is not None:
             return sum_rows(_apply(self.function, y))
         return sum_rows(at_least_float32(_keep(y, chosen)))

@@ -11,7 +11,8 @@ from kgrad._core.types import Config, Structure
 
 class Wrapper(keras.Model):
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
-        # The same policy, so that `compile` scales the loss as it would for the bare model.
+        # Take the model's dtype policy, so that `compile` scales the loss as it would for that
+        # model.
         super().__init__(**{"dtype": model.dtype_policy, "autocast": False, **kwargs})
         self.model = model
         self.supports_masking = True

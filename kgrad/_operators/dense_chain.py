@@ -98,19 +98,23 @@ class DenseChain:
 def _activated(
     activation: TensorFunction, z: Tensor, spread: Tensor, curvature: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`s`, `s'` and `s' curvature + s'' spread`."""
-    if activation is activations.tanh:  # The usual one, in far fewer ops than autodiff takes.
+    """The activation `s` at `z`, its slope `s'`, and the new Laplacian `s' L + s'' sum(J^2)`.
+
+    `curvature` is the Laplacian `L` of `z`, or `None` for zero, and `spread` is `sum(J^2)`.
+    """
+    # tanh is the usual activation, and its closed form takes far fewer ops than autodiff.
+    if activation is activations.tanh:
         value = activation(z)
-        first, bend = 1 - ops.square(value), -2 * (value * spread)
-        return value, first, first * (bend if curvature is None else curvature + bend)
+        first, second = 1 - ops.square(value), -2 * (value * spread)
+        return value, first, first * (second if curvature is None else curvature + second)
 
     def slope(point: Tensor) -> tuple[Tensor, Tensor]:
         linearized = Linearization(lambda inner: (activation(inner), None), point)
         return linearized.pull([ops.ones_like(point)])[0], linearized.y
 
     of_slope = Linearization(slope, z)
-    first, bend = of_slope.y, of_slope.pull([ops.ones_like(z)])[0] * spread
-    return of_slope.aux, first, bend if curvature is None else first * curvature + bend
+    first, second = of_slope.y, of_slope.pull([ops.ones_like(z)])[0] * spread
+    return of_slope.aux, first, second if curvature is None else first * curvature + second
 
 
 def _grouped(carried: list[int], columns: list[int]) -> list[list[int]]:

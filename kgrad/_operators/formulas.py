@@ -107,7 +107,7 @@ class FirstOrder:
 
 
 class SecondOrder:
-    """A linearization of the Jacobian. `alongside` gets the first-order pass inside it."""
+    """A linearization of the Jacobian. `alongside` is called with the first-order pass in it."""
 
     def __init__(
         self, subject: FunctionAtPoint, alongside: Callable[[FirstOrder], dict[str, Structure]]

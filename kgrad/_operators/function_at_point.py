@@ -78,7 +78,7 @@ class FunctionAtPoint:
         sums: bool = False,
         opened: tuple[Structure, Callable[[Structure], ForwardPass]] | None = None,
     ) -> Self:
-        """`sums` says that a derivative will need one number for each row."""
+        """A model's target at `x`. `sums` says that a derivative needs one number for each row."""
         point, run = opened or function.open(x, training)
         target = function.target
 
@@ -116,7 +116,7 @@ class FunctionAtPoint:
         return Linearization(self.f, x, half=self.half, no_path=self.no_path)
 
     def like_x(self, linearized: Linearization, values: list[Any]) -> Structure:
-        # A model's float input with no path to the output may be token ids: not a zero.
+        # A float input with no path to the output may hold token ids, so its gradient is not zero.
         drop = self.model is not None and any(linearized.connected)
         return linearized.like_x(values, drop_unconnected=drop)
 

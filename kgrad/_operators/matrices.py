@@ -59,7 +59,7 @@ def jacobian_trace(
 
 
 def _pull_entry(linearization: Linearization, index: Tensor) -> Tensor:
-    """The gradient of each row's output number `index`, as a matrix."""
+    """The gradient of output number `index` of every row, as a matrix."""
     zeros = ops.zeros_like(as_matrix(linearization.outputs))
     upstream = zeros + ops.cast(ops.arange(zeros.shape[1], dtype="int32") == index, zeros.dtype)
     return as_matrix(linearization.pull(split_axis(upstream, 1, linearization.outputs)))
@@ -70,7 +70,7 @@ def _stack(linearization: Linearization, count: int) -> Tensor:
 
 
 def laplacian_matrix(of_jacobian: Linearization, columns: list[int]) -> Tensor:
-    """`of_jacobian` linearises the Jacobian, `(batch, outputs, inputs)`."""
+    """The Laplacian of each output, from a linearization of the `(batch, out, in)` Jacobian."""
     _, outputs, inputs = of_jacobian.y.shape
     chosen = ops.convert_to_tensor(columns, "int32")
     try:

@@ -24,7 +24,10 @@ def partial_derivatives(
     partials: Mapping[str, Along],
     alongside: Callable[[FunctionAtPoint], dict[str, Structure]],
 ) -> dict[str, Structure]:
-    """`alongside` makes the innermost pass. Its results, which hold the "value", come too."""
+    """The `partials`, together with the results of `alongside`.
+
+    `alongside` makes the innermost pass, and its results must include the "value".
+    """
     if not floats_of(subject.x):
         raise subject.no_path()
 
@@ -53,7 +56,11 @@ def partial_derivatives(
 
 
 def _one_more(linearized: Linearization, parents: list[Along], wanted: Collection[Along]) -> _Found:
-    """A pull gives every column for one output; a push, at twice the cost, the reverse."""
+    """Differentiate once more, by pullbacks or by pushforwards, whichever costs less.
+
+    A pullback gives all columns for one output. A pushforward costs twice as much, and gives all
+    outputs for one column.
+    """
     sizes = list(map(static_size, linearized.y))
     columns = {along[-1] for along in wanted}
     if not all(sizes) or sum(filter(None, sizes)) > 2 * len(columns):

@@ -22,7 +22,7 @@ class Operator:
     formula: Callable[[Any, Options], Structure]
     #: The entries of one example's result, from those of its outputs and inputs.
     size: Callable[[int, int], int]
-    #: From the same two, the passes that run side by side for one example.
+    #: The number of passes that run side by side for one example, from the same two sizes.
     width: Callable[[int, int], int] = lambda outputs, inputs: 1
     of_jacobian: bool = False
     #: Whether it is zero wherever the function is piecewise linear.
@@ -37,7 +37,7 @@ class Operator:
     shaped_like: str | None = None
 
 
-# In the order of computing: the divergence reuses the Jacobian.
+# They are computed in this order, so that the divergence can reuse the Jacobian.
 OPERATORS = {
     "value": Operator(FirstOrder.value, size=lambda outputs, inputs: outputs),
     "gradient": Operator(

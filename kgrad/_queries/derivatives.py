@@ -278,7 +278,7 @@ def hvp(
 
 
 def gradient_over_data(query: Query) -> Structure:
-    """`gradient`, for those who have prepared its query already."""
+    """The work of `gradient`, for a query that is already prepared."""
     return _over_data(query, "gradient")
 
 

@@ -39,7 +39,8 @@ class Call:
         )
         names = [p.name for p in signature.parameters.values() if p.kind in _POSITIONAL]
         first = int(self.layer is not None)
-        if len(args) == first < len(names) and names[first] in kwargs:  # As in `layer(inputs=x)`.
+        # The input may come by keyword, as in `layer(inputs=x)`.
+        if len(args) == first < len(names) and names[first] in kwargs:
             self.args.append(self.kwargs.pop(names[first]))
 
         #: The positional tensor arguments, by name.
@@ -105,7 +106,8 @@ class Call:
             code, scope = self.function.__code__, self.function.__globals__
             captured = {name: scope[name] for name in code.co_names if name in scope}
             for name, cell in zip(code.co_freevars, self.function.__closure__ or ()):
-                with contextlib.suppress(ValueError):  # Not yet bound.
+                # A cell raises if its variable has not been assigned yet.
+                with contextlib.suppress(ValueError):
                     captured[name] = cell.cell_contents
             for name, value in captured.items():
                 refuse_raw_variable(value, f"`{name}`, captured by {self.owner},")

@@ -33,7 +33,8 @@ from kgrad._rules.weights import Weight, rule_weights
 
 # JAX traces rules when the function is called, so one that calls its own function must end.
 _MAX_RECURSION = 4
-# By a rule's code and its number of upstreams. Eagerly, a rule is a new function in every step.
+# The key is a rule's code and its number of upstreams, because in eager mode the rule itself is a
+# new function in every step.
 _declared_extras: weakref.WeakKeyDictionary[types.CodeType, dict[int, list[str]]]
 _declared_extras = weakref.WeakKeyDictionary()
 
@@ -171,7 +172,7 @@ def _forward(
 
 
 def _announce(call: Call, linear: bool, output: Tensor) -> bool:
-    """Tell those who are tracing about this rule; return whether it should be attached."""
+    """Record the rule in the open traces, and return whether it should be attached."""
     for trace in running.traces:
         trace.has_rules = True
         trace.has_foreign_rules |= call.is_foreign

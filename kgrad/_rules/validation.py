@@ -26,7 +26,7 @@ class Contract:
     weight_values: list[Tensor]
 
     def gradients(self, returned: Structure) -> list[Tensor | None]:
-        """A gradient for each float argument leaf (`None` if it has none), then each weight."""
+        """One gradient for each float argument, then for each weight. It may be `None`."""
         if not self.weights:
             return self._input_gradients(returned)
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2

@@ -33,7 +33,10 @@ from kgrad._structure.layer_tree import require_layer
 
 
 def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Batch:
-    """Its `argument` is `(y, sample_weight)`. The arrays may differ in their number of rows."""
+    """All the data as one batch, with `(y, sample_weight)` as its `argument`.
+
+    The arrays may differ in their number of rows.
+    """
     if is_stream(x):
         x, targets = join_rows(Source(model, x, targets=(y, sample_weight)).read_whole())
     else:
@@ -51,7 +54,10 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
 
 
 def split(whole: Batch, batch_size: int | None) -> list[Batch]:
-    """Each array in as many even parts. One that has too few rows for that goes whole in each."""
+    """Cut each array into the same number of even parts.
+
+    An array with fewer rows than there are parts goes whole into each.
+    """
     most = max(map(len, present_leaves(whole)))
     count = -(-most // (batch_size or most))
 
@@ -66,7 +72,7 @@ def split(whole: Batch, batch_size: int | None) -> list[Batch]:
 
 
 def require_rows_of_outputs(model: keras.Model, batch: Batch) -> None:
-    """In Keras's loss, a single row would broadcast."""
+    """Raise if targets and outputs differ in their rows, since Keras would broadcast one row."""
     targets = set(map(len, present_leaves(batch.argument))) if model.loss is not None else set()
     if targets - set(map(len, present_leaves(batch.x))):
         shapes = output_shapes(model, batch.x)
@@ -92,7 +98,7 @@ class LossTerms:
     model: keras.Model
 
     def __call__(self, batch: Batch, edit: TensorFunction = lambda y: y) -> tuple[Tensor, Tensor]:
-        """The terms, and for those of the compiled loss what each is divided by."""
+        """The values of the terms, and the denominators of those that the compiled loss has."""
         model, seen, (y, sample_weight) = self.model, [], batch.argument
 
         def noting(outputs: Structure) -> Structure:
@@ -111,7 +117,7 @@ class LossTerms:
         return ops.stack(terms), ops.stack(counts + [one] * (len(terms) - len(counts)))
 
     def shares(self, whole: Batch, chunks: Sequence[Batch]) -> np.ndarray:
-        """`(chunks, terms)`: what each term of each chunk counts for in the loss of all rows."""
+        """The weight of each term of each chunk in the loss of all rows, `(chunks, terms)`."""
         model, program = self.model, program_for(self.model)
 
         def terms(batch: Batch) -> Structure:
@@ -138,5 +144,5 @@ class LossTerms:
 
 
 def _function_of(model: keras.Model, x: Structure) -> ModelFunction:
-    """The arrays `x` may differ in their number of rows, as tensors may."""
+    """The model as a function of the arrays `x`, which may differ in their number of rows."""
     return ModelFunction.of(model, analyse_tensors(require_layer(model), x), Selection(), True)

@@ -25,7 +25,7 @@ _FEW_RESIDUALS = 256
 
 
 class OutputJacobian:
-    """It comes from each example's weight gradients, or else from one pullback for each entry."""
+    """Computes it from per-example weight gradients, or else by one pullback for each entry."""
 
     def __init__(self, squares: Squares, wanted: np.ndarray, batch_size: int | None) -> None:
         """`wanted` flags the entries of the outputs that have a row in the matrix."""
@@ -49,7 +49,7 @@ class OutputJacobian:
             )
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
-        """At the weights that the model holds, which are these. The caller may overwrite it."""
+        """The matrix at `weights`, which the model must hold now. The caller may overwrite it."""
         if self._parts is not None:
             self._fill(self._parts)
             return self._matrix

@@ -45,7 +45,8 @@ class Lbfgs:
         def evaluate(steps: np.ndarray) -> tuple[float, np.ndarray]:
             loss, gradient = self._objective(start + first_step * steps)
             if not (np.isfinite(loss) and np.isfinite(gradient).all()):
-                raise _NotFinite  # SciPy's line search would take it for the end.
+                # SciPy's line search would stop at a loss that is not finite.
+                raise _NotFinite
             return loss, first_step * gradient
 
         optimize.minimize(

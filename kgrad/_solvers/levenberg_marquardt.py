@@ -12,7 +12,7 @@ from kgrad._solvers.squares import Point, Squares
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 1e-3, 1e-18, 1e8
 _CORRECTIONS = 3
 # A correction that is longer than this share of its step is not to be trusted.
-_MAX_BEND = 0.75
+_MAX_CORRECTION = 0.75
 
 #: Takes the residuals and the gradient of the rest, and gives the step.
 _Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -23,7 +23,8 @@ class LevenbergMarquardt:
         self._objective, self._squares = objective, Squares(objective)
         self._point = self._squares.at(objective.best)
         self._wanted = self._squares.curvatures(self._point, check=True) > 0
-        #: The rest's Hessian: its diagonal if that is all, or else a matrix that is being learnt.
+        #: The Hessian of the terms that are not residuals, such as regularizers. It is a vector if
+        #: it is diagonal, and otherwise a matrix that BFGS updates learn.
         self._rest = self._squares.rest_curvatures(self._point)
         rows, size = int(np.count_nonzero(self._wanted)), len(objective.best)
         side = size if self._rest is None else min(rows, size)
@@ -36,7 +37,7 @@ class LevenbergMarquardt:
         self._jacobian = OutputJacobian(self._squares, self._wanted, batch_size)
 
     def solve(self, after_iteration: Callable[[], None]) -> str:
-        """Returns why it stopped."""
+        """Iterate until the loss stops falling, and return the reason for stopping."""
         damping = None
         while True:
             point = self._point
@@ -47,44 +48,48 @@ class LevenbergMarquardt:
             if not np.isfinite(system.scale):
                 return NOT_FINITE
             damping = _FIRST_DAMPING * system.scale if damping is None else damping
-            trial, quality, damping = self._search(system, damping, roots)
-            if not trial.loss < point.loss:
-                if quality is None:  # Rounding hides the gain, but the step still adds digits.
-                    self._objective.best = trial.weights
-                return CONVERGED if np.isfinite(trial.loss) else NOT_FINITE
-            damping /= 10 if quality is None or abs(quality - 1) < 1e-2 else 3
+            candidate, gain_ratio, damping = self._search(system, damping, roots)
+            if not candidate.loss < point.loss:
+                if gain_ratio is None:  # Rounding hides the gain, but the step still adds digits.
+                    self._objective.best = candidate.weights
+                return CONVERGED if np.isfinite(candidate.loss) else NOT_FINITE
+            damping /= 10 if gain_ratio is None or abs(gain_ratio - 1) < 1e-2 else 3
             if self._learns:
                 self._rest = _secant(
-                    self._rest, trial.weights - point.weights, trial.rest - point.rest
+                    self._rest, candidate.weights - point.weights, candidate.rest - point.rest
                 )
-            self._point = trial
+            self._point = candidate
             after_iteration()
 
     def _search(
         self, system: "_System", damping: float, roots: np.ndarray
     ) -> tuple[Point, float | None, float]:
-        """`_try`, with another damping until the loss falls or there is none left; and that one."""
+        """Repeat `_try` with other dampings until the loss falls or none is left to try.
+
+        It returns the result of the last try, and the damping that it used.
+        """
         least, rising = _LEAST_DAMPING * system.scale, False
         damping = max(damping, least)
         while True:
-            trial, quality = self._try(system, damping, roots)
+            candidate, gain_ratio = self._try(system, damping, roots)
             exhausted = (
                 (rising or damping <= least)
-                if quality is None
+                if gain_ratio is None
                 else damping > _MOST_DAMPING * system.scale
             )
-            if trial.loss < self._point.loss or exhausted:
-                return trial, quality, damping
-            # A gain too small to see may be the damping's doing, where weights differ in scale.
-            rising = quality is not None
+            if candidate.loss < self._point.loss or exhausted:
+                return candidate, gain_ratio, damping
+            # Where weights differ in scale, too much damping can make the gain too small to see.
+            rising = gain_ratio is not None
             damping = damping * 3 if rising else max(least, damping / 100)
 
     def _try(
         self, system: "_System", damping: float, roots: np.ndarray
     ) -> tuple[Point, float | None]:
-        """The best point along a step and its corrections, and its gain over the foreseen one.
+        """The best point along one step and its corrections, and the gain ratio there.
 
-        That is `None` if both are below the rounding of the loss.
+        The gain ratio is the actual fall of the loss over the predicted one. It is `None` if both
+        are below the rounding of the loss.
 
         A correction solves again, with the same factors, for the residuals where the step ended.
         That follows a curved valley at a small part of the cost of a new Jacobian.
@@ -95,15 +100,15 @@ class LevenbergMarquardt:
             solve = system.factor(damping)
         except np.linalg.LinAlgError:
             return failed, 0.0
-        step, foreseen, found = np.zeros_like(start.weights), 0.0, failed
+        step, predicted, found = np.zeros_like(start.weights), 0.0, failed
         for turn in range(1 + _CORRECTIONS):
             residuals = np.divide(best.slopes[self._wanted], roots, where=roots > 0, out=0 * roots)
             change = solve(residuals, best.rest + damping * step)
             if not turn:
                 gradient = residuals @ system.jacobian + start.rest
-                foreseen = change @ (damping * change - gradient) / 2
+                predicted = change @ (damping * change - gradient) / 2
                 length = np.linalg.norm(change)
-            elif np.linalg.norm(change) > _MAX_BEND * length:
+            elif np.linalg.norm(change) > _MAX_CORRECTION * length:
                 break
             step = step + change
             best = self._squares.at(start.weights + step)
@@ -112,9 +117,9 @@ class LevenbergMarquardt:
                 break
             found = best
         rounding = 4 * np.finfo(self._objective.dtype).eps * abs(start.loss)
-        if max(foreseen, found.loss - start.loss) <= rounding:
+        if max(predicted, found.loss - start.loss) <= rounding:
             return found, None
-        return found, (start.loss - found.loss) / max(foreseen, 1e-300)
+        return found, (start.loss - found.loss) / max(predicted, 1e-300)
 
 
 class _System:
@@ -157,8 +162,8 @@ class _System:
 
 def _secant(matrix: np.ndarray | None, step: np.ndarray, change: np.ndarray) -> np.ndarray | None:
     """The BFGS update of a Hessian, from the `change` of the gradient along `step`."""
-    if (bend := change @ step) <= 1e-10 * np.linalg.norm(change) * np.linalg.norm(step):
+    if (curvature := change @ step) <= 1e-10 * np.linalg.norm(change) * np.linalg.norm(step):
         return matrix
-    matrix = np.eye(len(step)) * bend / (step @ step) if matrix is None else matrix
+    matrix = np.eye(len(step)) * curvature / (step @ step) if matrix is None else matrix
     image = matrix @ step
-    return matrix + np.outer(change, change / bend) - np.outer(image, image / (image @ step))
+    return matrix + np.outer(change, change / curvature) - np.outer(image, image / (image @ step))

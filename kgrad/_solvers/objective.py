@@ -27,7 +27,7 @@ class Stop(Exception):
 
 
 class Objective:
-    """The model's own weights change only in `assign_best`."""
+    """The loss and its gradient at any weights. The model's own change only in `assign_best`."""
 
     def __init__(self, model: keras.Model, whole: Batch, chunks: list[Batch]) -> None:
         self.model, self.chunks, self.weights = model, chunks, list(model.trainable_weights)

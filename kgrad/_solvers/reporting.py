@@ -50,7 +50,7 @@ class Reporter:
         self._callbacks.on_train_begin()
 
     def after_iteration(self) -> None:
-        """Raises `Stop` if it was the last."""
+        """Report the iteration that has ended, and raise `Stop` if it was the last."""
         model, callbacks, objective = self._model, self._callbacks, self._objective
         callbacks.on_epoch_begin(self._done)
         callbacks.on_train_batch_begin(0)
@@ -72,7 +72,8 @@ class Reporter:
             raise Stop("`max_iterations` was reached")
 
     def end(self, reason: str) -> keras.callbacks.History:
-        if not self._done:  # It began at the minimum. The history still has a loss.
+        # The run began at the minimum. Report one iteration, so that the history has a loss.
+        if not self._done:
             with contextlib.suppress(Stop):
                 self.after_iteration()
         self._bar.target = self._done
@@ -86,5 +87,6 @@ class Reporter:
 
     def _show(self, finalize: bool) -> None:
         if self._verbose:
-            self._bar.stateful_metrics.update(self._logs)  # Else it would show their means.
+            # Otherwise the progress bar would show the means of these values.
+            self._bar.stateful_metrics.update(self._logs)
             self._bar.update(self._done, list(self._logs.items()), finalize)

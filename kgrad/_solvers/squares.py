@@ -33,11 +33,11 @@ class Point(NamedTuple):
 
 
 class Squares:
-    """Nothing is assumed of the loss. That it is quadratic in each output is found by trial."""
+    """Evaluates the loss around the model's outputs, and tests that it is quadratic in each."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective, self._program = objective, program_for(objective.model)
-        #: For each chunk, those of its float outputs.
+        #: For each chunk, the shapes of its float outputs.
         self.shapes = [output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
         self._sizes = [sum(map(math.prod, shapes)) for shapes in self.shapes]
         self.size = sum(self._sizes)
@@ -62,7 +62,7 @@ class Squares:
         return found
 
     def rest_curvatures(self, point: Point) -> np.ndarray | None:
-        """The same in each weight, of the rest, if that is a sum of squares of weights."""
+        """The second derivative of the other terms in each weight, or `None` if not diagonal."""
         still = np.zeros(self.size)
         found = constant_diagonal(
             lambda change: self._evaluate(point.weights + change, still).rest, len(point.weights)
@@ -89,7 +89,11 @@ class Squares:
         return self.objective.run(self._program, self._kernel, at, weights, *arrays)
 
     def _kernel(self, batch: Batch) -> Structure:
-        """Of `factor * loss(outputs held still + change) + upstream . outputs`, in one program."""
+        """The value and gradients of `factor * loss(y + change) + upstream . y`.
+
+        The outputs `y` are held constant inside the loss. One program thereby serves both
+        `_evaluate` and `pull`.
+        """
         flat, shares, factor, change, upstream = batch.shared
 
         def total(point: list[Tensor]) -> Tensor:
@@ -117,7 +121,7 @@ class Squares:
 
 
 def constant_diagonal(gradient: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray | None:
-    """The Hessian's diagonal, if that is all of it, is the same everywhere, and is not negative."""
+    """The diagonal of the Hessian, or `None` unless that is diagonal, constant and not negative."""
     random, start = np.random.default_rng(0), gradient(np.zeros(size))
     with np.errstate(all="ignore"):
         diagonal = (gradient(np.full(size, _FAR)) - start) / _FAR
@@ -130,7 +134,7 @@ def constant_diagonal(gradient: Callable[[np.ndarray], np.ndarray], size: int) -
 
 
 def _require_squared_regularizers(model: keras.Model) -> None:
-    """A sum of squares grows fourfold when its argument doubles."""
+    """Raise unless each regularizer grows fourfold when its argument doubles, as squares do."""
     found = [(w.regularizer, w.shape, f"weight '{w.path}'") for w in model.trainable_weights]
     found += [
         (each.activity_regularizer, (2, 3), f"layer '{each.name}'") for each in all_layers(model)

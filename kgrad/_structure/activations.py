@@ -22,7 +22,7 @@ class ActivationUse(NamedTuple):
 
 
 def activation_uses(model: keras.Layer) -> Iterator[ActivationUse]:
-    """Each once, though a layer is shared."""
+    """Every use of an activation in the model. A shared layer is listed once."""
     known = [
         name
         for name in dir(keras.activations)

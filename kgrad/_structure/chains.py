@@ -27,7 +27,7 @@ ELEMENTWISE = tuple(
 
 
 ELEMENTWISE_LAYERS = (layers.ReLU, layers.LeakyReLU, layers.ELU)
-# Whose result cannot depend on a call argument that is hidden in a Functional graph.
+# The result of these layers cannot depend on a call argument that a Functional graph hides.
 _ARGUMENT_FREE = (
     *(layers.Activation, layers.Conv2D, layers.Flatten, *ELEMENTWISE_LAYERS),
     *(layers.MaxPooling2D, layers.AveragePooling2D, layers.GlobalAveragePooling2D),

@@ -19,7 +19,7 @@ _STRAIGHT_LAYERS = (
 
 
 def warn_if_kinked(model: keras.Layer) -> None:
-    """Call when second derivatives came out as zero."""
+    """Explain second derivatives that came out as zero, if piecewise linear layers are why."""
     for layer in all_layers(model):
         if isinstance(layer, _KINKED_LAYERS) or getattr(layer, "activation", None) in _KINKS:
             warnings.warn(

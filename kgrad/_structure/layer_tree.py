@@ -25,14 +25,14 @@ class Site(NamedTuple):
 
 
 def unwrap(model: Any) -> Any:
-    """See through `Regularized`."""
+    """The model inside a `Regularized`, or else `model` itself."""
     while hasattr(model, "_kgrad_wrapped"):
         model = model._kgrad_wrapped()
     return model
 
 
 def forward_model(model: Any) -> Any:
-    """See through `Overridden`, for what depends on the forward pass alone."""
+    """The model inside an `Overridden`, for questions that only its forward pass decides."""
     while hasattr(model, "_kgrad_forward"):
         model = model._kgrad_forward()
     return model
@@ -68,7 +68,8 @@ def weight_paths(layer: keras.Layer) -> dict[int, str]:
     weights = layer.weights
     paths = {id(weight): weight.path for weight in weights}
     counts = collections.Counter(paths.values())
-    for site in layer_sites(layer):  # Deeper places come later and win.
+    # Deeper sites come later, so their paths win.
+    for site in layer_sites(layer):
         for weight in site.layer.weights:
             if counts[weight.path] > 1:
                 paths[id(weight)] = f"{site.path}/{weight.name}"

@@ -78,7 +78,7 @@ def is_stock_function(function: object) -> bool:
 
 
 def loss_keeps_rows(loss: LossLike) -> bool:
-    """For a loss as `compile` takes one: a name, a function or a `keras.Loss`."""
+    """Whether a loss treats each row apart. It may be a name, a function or a `keras.Loss`."""
     loss = keras.losses.get(loss)
     if is_stock_function(loss):
         return loss.__name__.replace("_", "") in {name.lower() for name in LOSSES}
@@ -87,7 +87,7 @@ def loss_keeps_rows(loss: LossLike) -> bool:
 
 
 def layer_keeps_rows(layer: keras.Layer, ranks: Sequence[int]) -> bool:
-    """For a stock layer in inference mode, whose tensor arguments have these ranks."""
+    """Whether a stock layer keeps the rows apart in inference, on tensors of these ranks."""
     name, rank = stock_name(layer), ranks[0]
     if name not in LAYERS or (rank < 2 and name not in ("Embedding", "Flatten", "Reshape")):
         return False
@@ -102,7 +102,7 @@ def layer_keeps_rows(layer: keras.Layer, ranks: Sequence[int]) -> bool:
 
 
 def op_keeps_rows(call: GraphCall) -> bool:
-    """For an op of a Functional graph, all of whose symbolic inputs have the rows first."""
+    """Whether an op of a Functional graph keeps the rows apart, if its inputs have them first."""
     op, name, shape = call.operation, stock_name(call.operation), call.inputs[0].shape
     result, arguments = call.outputs[0].shape, [*call.args, *call.kwargs.values()]
     if name in ELEMENTWISE_OPS:
@@ -164,7 +164,11 @@ def _shape(constant: Any) -> Shape:
 
 
 def _broadcasts_by_row(argument: Any, rank: int) -> bool:
-    """A lower rank would line a tensor's rows up with another axis, and a constant has no rows."""
+    """Whether broadcasting this argument to `rank` leaves each row with its own values.
+
+    A symbolic tensor of lower rank would line its rows up with another axis. A constant must not
+    vary along the rows.
+    """
     if any(isinstance(leaf, keras.KerasTensor) for leaf in tree.flatten(argument)):
         return len(getattr(argument, "shape", ())) == rank
     return len(_shape(argument)) < rank or _shape(argument)[0] == 1

@@ -8,7 +8,7 @@ from kgrad._structure.layer_tree import unwrap
 
 
 def task_of(model: keras.Layer) -> keras.Layer:
-    """See through the layer that puts a task behind its preprocessor."""
+    """The keras-hub task inside kgrad's preprocessing layer, or else `model` itself."""
     return model.task if hasattr(model, "_kgrad_preprocesses") else model
 
 

@@ -13,7 +13,10 @@ WeightsLike: TypeAlias = Any
 
 
 def chosen_weights(model: keras.Layer, weights: WeightsLike) -> dict[str, keras.Variable]:
-    """By path, in the order of `trainable_weights`. A frozen one counts only if named itself."""
+    """The weights by path, in the order of `trainable_weights`.
+
+    A frozen weight is included only if it is named itself, and not through its layer.
+    """
     paths = weight_paths(model)
     every = {paths[id(w)]: w for w in [*model.trainable_weights, *model.weights] if is_float(w)}
     asked = set()

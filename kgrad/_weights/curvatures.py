@@ -116,7 +116,11 @@ def _counts(query: Query, batch: Batch) -> list[Tensor | None]:
 
 
 def _product(query: Query, batch: Batch, kind: str, paths: tuple[str, ...]) -> list[Tensor]:
-    """The batch shares each row's weight in each loss, and then a direction for each weight."""
+    """The kernel of a matrix-vector product.
+
+    `batch.shared` holds the weight of each row in each loss term, and then one direction for each
+    of the model's weights.
+    """
     return widened(_PRODUCTS[kind](query, batch, [weights_by_path(query)[path] for path in paths]))
 
 

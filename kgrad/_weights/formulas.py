@@ -31,7 +31,7 @@ Calls: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
 class Gradients:
-    """Those of one weight, `(rows, *shape)`. A subclass has cheaper ways to their squares."""
+    """One weight's gradient for each row. Subclasses get the squares without forming it."""
 
     def __init__(self, make: Callable[[], Tensor]) -> None:
         self.whole = make
@@ -48,12 +48,15 @@ class Gradients:
         return _sum_of(ops.square(self.whole()), signed=False)
 
     def summed_squares(self, counted: Tensor) -> Tensor:
-        """Over the rows, each weighted by `counted`."""
+        """The squared gradients summed over the rows, with the weights `counted`."""
         return ops.tensordot(counted, ops.square(self.whole()), 1)
 
 
 class _Products(Gradients):
-    """A sum over places of outer products (Goodfellow, 2015). Both are `(rows, places, width)`."""
+    """Gradients that are sums of outer products over positions (Goodfellow, 2015).
+
+    Both factors have the shape `(rows, positions, width)`.
+    """
 
     def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
         super().__init__(
@@ -62,11 +65,11 @@ class _Products(Gradients):
         self._left, self._right, self._shape = left, right, shape
 
     def squared_norms(self) -> tuple[Tensor, Tensor]:
-        (_, places, inputs), units = self._left.shape, self._right.shape[2]
-        if places == 1:
+        (_, positions, inputs), units = self._left.shape, self._right.shape[2]
+        if positions == 1:
             squares = sum_rows(ops.square(self._left)) * sum_rows(ops.square(self._right))
             return squares, squares
-        if places * (inputs + units) > inputs * units:
+        if positions * (inputs + units) > inputs * units:
             return super().squared_norms()
         return _sum_of(_gram(self._left) * _gram(self._right))
 
@@ -114,7 +117,7 @@ def formula_gradients(
 
 
 def _of_layer(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
-    """By id of the weight."""
+    """The gradients of the layer's weights, by the id of each weight."""
     kind, found = type(layer), {}
 
     def joined(part: Callable[[Tensor, Tensor], Tensor], width: int) -> Tensor:
@@ -132,7 +135,8 @@ def _of_layer(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
 
     if kind is layers.Embedding:
         ids = joined(lambda x, _: ops.cast(x, "int32"), 1)[..., 0]
-        ids = ops.where(ids < 0, ids + layer.input_dim, ids)  # Keras counts those from the end.
+        # Keras counts negative ids from the end of the table.
+        ids = ops.where(ids < 0, ids + layer.input_dim, ids)
         return {
             id(layer.embeddings): _Lookups(
                 ids, joined(lambda _, up: up, layer.output_dim), layer.input_dim
@@ -169,7 +173,10 @@ def _of_layer(layer: keras.Layer, calls: Calls) -> dict[int, Gradients]:
 
 
 def _patches(layer: keras.Layer, x: Tensor, outputs: Tensor) -> Tensor:
-    """`(rows, places, kernel's inputs)`. With the channels first, long runs are copied."""
+    """The input windows of a convolution, `(rows, positions, inputs of the kernel)`.
+
+    They are gathered with the channels first, because long runs are faster to copy.
+    """
     joined = ops.concatenate(_windows(layer, x, outputs, channels_first=True), 1)
     return ops.swapaxes(ops.reshape(joined, (*joined.shape[:2], -1)), 1, 2)
 
@@ -177,7 +184,7 @@ def _patches(layer: keras.Layer, x: Tensor, outputs: Tensor) -> Tensor:
 def _windows(
     layer: keras.Layer, x: Tensor, outputs: Tensor, channels_first: bool = False
 ) -> list[Tensor]:
-    """For each place in the kernel, what it meets at each place of the output."""
+    """For each offset in the kernel, the entries of `x` that it covers as the kernel slides."""
     pads, slices = [], []
     for have, made, size, stride, rate in zip(
         x.shape[1:-1], outputs.shape[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate

@@ -100,7 +100,11 @@ class ExampleGradients:
             yield step, found
 
     def _one_row(self, step: Step, row: int, paths: Paths, reduce: Reduction) -> dict[str, Any]:
-        """If the row's place in its batch matters, the batch is run and the other rows count 0."""
+        """The result for one row, by autodiff.
+
+        If a row's position in its batch matters, the whole batch runs and the other rows get a
+        weight of zero.
+        """
         shares = (np.arange(step.padded_rows) == row).astype(self.query.dtype)
         if self.query.is_free:
             alone = Batch(*slice_rows(tuple(step.batch), row, row + 1))
@@ -110,7 +114,7 @@ class ExampleGradients:
 
 @remembered
 def reached_weights(query: Query, paths: Paths) -> Paths:
-    """Those on which the result depends differentiably."""
+    """The `paths` of the weights on which the result depends differentiably."""
     found: list[str] = []
 
     def examine(x: Structure) -> None:
@@ -153,7 +157,10 @@ def _make_plan(query: Query, paths: Paths) -> Verdict[Plan]:
 
 
 def _agreeing(query: Query, method: Callable[..., Any], paths: Paths) -> Verdict[Paths]:
-    """Those for which a probe finds no fault in `method`. It can veto a way, but not allow one."""
+    """The `paths` for which `method` agrees with plain autodiff in a probe.
+
+    This can veto a shortcut that the analysis allowed, but never allows one by itself.
+    """
 
     def errors(x: Structure) -> dict[str, Tensor]:
         batch, shares = _sample_batch(query, x), ramp(ops.ones(count_rows(x), query.dtype))
@@ -171,7 +178,10 @@ def _agreeing(query: Query, method: Callable[..., Any], paths: Paths) -> Verdict
 
 
 def _sample_batch(query: Query, x: Structure) -> Batch:
-    """The rows `x` of a probe, with some targets. A sample weight could only hide something."""
+    """A batch for a probe, from the rows `x` and some targets.
+
+    It has no sample weights, since a weight of zero could hide a fault.
+    """
     rows, targets = count_rows(x), query.source.first_targets
     if targets is not None:
         targets = to_tensors(narrowed(sample_rows(targets[0], rows), query.dtype)), None
@@ -192,7 +202,7 @@ def _together(query: Query, batch: Batch, plan: Plan, reduce: Reduction) -> dict
 
 
 def _of_weighted_rows(query: Query, batch: Batch, paths: Paths, reduce: Reduction) -> Structure:
-    """The kernel of the loop. The shares pick one row."""
+    """The kernel of the loop over rows. `batch.shared` has a 1 for the row that is wanted."""
     gradients = _by_autodiff(query, batch, paths, batch.shared[0]).items()
     return {path: reduce(Gradients.of(g[None]), ops.ones(1, g.dtype)) for path, g in gradients}
 
@@ -212,7 +222,7 @@ def _uses(query: Query, batch: Batch) -> WeightUses:
 
 
 def _by_formula(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients]:
-    """For those of the weights that have a formula in this very pass."""
+    """The gradients of the weights that have a formula in the pass that is being traced."""
     weights, uses = weights_by_path(query), _uses(query, batch)
     owners = {
         path: uses.owners[id(weights[path])] for path in paths if id(weights[path]) in uses.owners

@@ -31,9 +31,10 @@ class SamplingCallback(keras.callbacks.Callback):
         original = model.train_function
 
         def watch_once(*arguments: Any) -> Structure:
-            # Undone before anything can fail, so no error leaves the model wrapped.
+            # Unwrap the model before anything can fail, so that no error leaves it wrapped.
             model.__dict__["train_function"] = original
-            if run is self._run:  # Else an interrupted `fit` left this behind.
+            # An interrupted `fit` may have left the wrapper behind.
+            if run is self._run:
                 batches, arguments = native.watch_batches(model, arguments)
                 for data in batches:
                     self._keep(data)

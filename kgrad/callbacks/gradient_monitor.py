@@ -133,7 +133,7 @@ class GradientMonitor(SamplingCallback):
     def _read(
         self, x: Data, y: Data, sample_weight: Data
     ) -> tuple[Structure, Structure, Structure]:
-        """As arrays, in the form in which a training step gets them."""
+        """The data as arrays, in the form in which a training step gets it."""
         model, preprocess = unwrap(self.model), setting_for(self.model, self.preprocess)
         data = read_batch(model, x, y, sample_weight, preprocess=preprocess, lazy=True)
         # `Regularized` preprocesses images itself.
@@ -158,7 +158,7 @@ class GradientMonitor(SamplingCallback):
                 model(as_tensors(model, first[0], differentiated=False), training=False)
         if data[1] is None and self._x is not None and model.loss is not None:
             raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
-        # A trial, so that data which does not fit the model fails before training.
+        # Measure once now, so that data which does not fit the model fails before training.
         self._gradients = BatchGradient(model)
         self._gradients(model, [first])
 

@@ -161,7 +161,7 @@ class InputGradient(SamplingCallback):
         return self._samples() if self._x is None else self._streamed
 
     def _for_arrays(self) -> Selection:
-        """For rows that were read already: text is tokens, and a task preprocessed its own."""
+        """The selection for rows that have been read, and so are tokenised or preprocessed."""
         seen_in_task = self._x is None and preprocessor_of(self.model) is not None
         if seen_in_task or tokenizer_of(unwrap(self.model)) is not None:
             return dataclasses.replace(self._selection, preprocess=False)

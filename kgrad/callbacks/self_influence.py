@@ -68,7 +68,7 @@ class SelfInfluence(keras.callbacks.Callback):
 
     @property
     def scores(self) -> np.ndarray:
-        """`(rows,)`, over the epochs of the last `fit`."""
+        """Each row's self-influence, `(rows,)`, summed over the epochs of the last `fit`."""
         if self._scores is None:
             raise RuntimeError(
                 "`SelfInfluence` has no scores until it has measured an epoch. Pass it as "
@@ -78,7 +78,8 @@ class SelfInfluence(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._scores = None
-        if self.model.built:  # So that data which does not fit the model fails before training.
+        # Measure once now, so that data which does not fit the model fails before training.
+        if self.model.built:
             self._norms(self.model)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:

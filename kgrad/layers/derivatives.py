@@ -91,9 +91,9 @@ class Derivatives(keras.Layer):
         columns_by_derivative(self.columns, self.derivatives, warn=True)
         self.supports_masking = True
         self._refuse_coupled_rows()
-        bends = any(OPERATORS[name].second_order for name in self.derivatives)
-        bends |= any(len(along) > 1 for along in self.partials.values())
-        if bends and not callable(target):
+        is_higher_order = any(OPERATORS[name].second_order for name in self.derivatives)
+        is_higher_order |= any(len(along) > 1 for along in self.partials.values())
+        if is_higher_order and not callable(target):
             warn_if_piecewise_linear(model)
 
     def build(self, input_shape: Structure) -> None:

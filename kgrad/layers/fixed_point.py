@@ -120,7 +120,7 @@ class FixedPoint(keras.Layer):
         z = ops.cast(z, self.compute_dtype)
         if training:
             self.residual.assign(ops.stop_gradient(ops.max(residual)))
-            # Once more, for its side effects: seeds advance, and `add_loss` terms count.
+            # Take one more step for its side effects: seeds advance, and `add_loss` terms count.
             self._apply(with_mask(z, state_mask), inputs, training)
         return z
 

@@ -73,7 +73,8 @@ class GradientClip(FactorLayer):
 
 
 def _clip_norm(rows: Tensor, limit: Tensor) -> Tensor:
-    rows = ops.expand_dims(rows, -1)  # So that there is an axis to reduce at rank one too.
+    # Add an axis, so that a tensor of rank one also has one to reduce.
+    rows = ops.expand_dims(rows, -1)
     axes = tuple(range(1, len(rows.shape)))
     # Measured in units of the largest entry: an exploding gradient's square would overflow.
     unit = ops.stop_gradient(ops.maximum(ops.max(ops.abs(rows), axes, keepdims=True), 1e-30))

@@ -85,14 +85,15 @@ class Overridden(Wrapper):
 
     @property
     def preprocessor(self) -> keras.Layer | None:
-        """That of a keras-hub task."""
+        """The preprocessor of the inner model, if that is a keras-hub task."""
         return preprocessor_of(self.model)
 
     def preprocess_samples(self, *data: Structure) -> Structure:
         return self.model.preprocess_samples(*data)
 
     def build(self, input_shape: Structure) -> None:
-        # Left to its first call, it would keep the sizes that Keras makes up to infer shapes.
+        # Build the model now. In its first call it would keep the sizes that Keras invents to infer
+        # shapes.
         if isinstance(self.model, keras.Sequential) and not self.model.built:
             self.model.build(input_shape)
 

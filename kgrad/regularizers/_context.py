@@ -104,7 +104,10 @@ class Context:
         return self._shared.once((self._key, "gradient"), make)
 
     def _raw_stack(self, count: int, row: Callable[[Tensor], Tensor]) -> Tensor:
-        """`(count, batch, raw)`: the pulls of `row(one_hot)`, which is `(batch, outputs)`."""
+        """The raw gradients for `count` upstreams, `(count, batch, raw)`.
+
+        `row` takes a one-hot vector that picks an upstream, and returns that as `(batch, outputs)`.
+        """
         self._function.require_own_rows("The Jacobian in a penalty")
         zeros = ops.zeros_like(as_matrix([self.outputs]))
 

@@ -102,7 +102,7 @@ class SharedPass:
 
 @custom_gradient
 def _quadratic_form(rows: Tensor, gram: Tensor | None, centered: bool) -> tuple[Tensor, Any]:
-    """`sum_k r_k G r_k'`. The rule reuses the forward product, which autodiff would redo."""
+    """The sum of `r G r'` over `rows`. Its rule reuses a product that autodiff would redo."""
     rows = rows - ops.mean(rows, axis=0, keepdims=True) if centered else rows
     product = rows if gram is None else flat_matmul(rows, gram)
 

@@ -173,23 +173,23 @@ class Regularized(ReadsRawData):
     ) -> dict[int, tuple[SharedPass, ModelFunction]]:
         """A pass for each penalty, by index. Only the first can `keep_effects`."""
         makers: dict[Any, Any] = {}
-        places, functions = [], []
+        points, functions = [], []
         for penalty in self.regularizers:
             function, tensors = penalty._prepare(self, x)
             functions.append(function)
-            places.append(None if function.starts_at_inputs(tensors) else function.wrt)
+            points.append(None if function.starts_at_inputs(tensors) else function.wrt)
             makers.setdefault(
-                places[-1], functools.partial(SharedPass, function, tensors, training)
+                points[-1], functools.partial(SharedPass, function, tensors, training)
             )
         # The real pass goes last, so that all start from the same seeds and moving statistics.
         made = {
-            place: make() if keep_effects and place == places[0] else on_the_side(self.model, make)
-            for place, make in reversed(makers.items())
+            point: make() if keep_effects and point == points[0] else on_the_side(self.model, make)
+            for point, make in reversed(makers.items())
         }
-        return {index: (made[place], functions[index]) for index, place in enumerate(places)}
+        return {index: (made[point], functions[index]) for index, point in enumerate(points)}
 
     def _seed_states(self) -> list[keras.Variable]:
-        """Keras does not save these, but a resumed run needs them to draw what it would have."""
+        """The seed generators' states, which a resumed run needs and Keras does not save."""
         weights = set(map(id, self.weights))
         return [variable for variable in self.variables if id(variable) not in weights]
 

@@ -105,7 +105,7 @@ class JaxBackend(Backend):
             # JAX's complex gradients are the conjugates of the other frameworks'.
             gradients = jax.core.eval_jaxpr(jaxpr, consts, *map(jnp.conj, upstreams), *attached)
             found = map(jnp.conj, gradients)
-            # Adding zero tells a rule's own zeros from those that JAX fills in.
+            # Adding zero makes a rule's own zeros look different from those that JAX fills in.
             return [None if skip else jnp.add(next(found), 0) for skip in missing], None, None
 
         identity.defvjp(forward, backward)
@@ -119,7 +119,8 @@ class JaxBackend(Backend):
             if count <= chunk:
                 return jax.vmap(fn)(indices)
             return jax.lax.map(fn, indices, batch_size=chunk)
-        except NotImplementedError:  # A primitive with no batching rule.
+        except NotImplementedError:
+            # Some primitives have no batching rule, and need a loop.
             return jax.lax.map(fn, indices)
 
     def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
@@ -224,7 +225,8 @@ class JaxBackend(Backend):
     def warn_if(self, condition: Tensor, message: str) -> None:
         if not isinstance(condition, jax.core.Tracer):
             super().warn_if(condition, message)
-        elif not any(map(jax.export.is_symbolic_dim, condition.shape)):  # Exports cannot call back.
+        elif not any(map(jax.export.is_symbolic_dim, condition.shape)):
+            # An exported function cannot call back into Python.
             jax.debug.callback(functools.partial(super().warn_if, message=message), condition)
 
     @contextlib.contextmanager

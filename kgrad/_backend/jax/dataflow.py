@@ -35,7 +35,7 @@ def _nodes(jaxpr: Any, path: tuple[int, ...]) -> Iterator[Node]:
             yield from _links(_keys(inner.outvars, deeper), _keys(equation.outvars, path))
             continue
         if name == "custom_vjp_call":
-            # A kgrad rule answers for the arguments before those that its identity hands on.
+            # A rule covers its leading arguments. The later ones only pass through its identity.
             inner = equation.params["call_jaxpr"].jaxpr
             handed_on = [at for at, atom in enumerate(inner.invars) if atom is inner.outvars[0]]
             inputs = inputs[: handed_on[0]] if handed_on and handed_on[0] else inputs

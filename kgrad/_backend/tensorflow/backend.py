@@ -34,7 +34,7 @@ class TensorFlowBackend(Backend):
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
         corrections.install()
-        # Copies, so that a primal which `fn` also closes over counts as a constant there.
+        # The tape watches copies, so a primal that `fn` also closes over is a constant there.
         copies = [tf.identity(primal) for primal in primals]
         sources = copies + [_local(variable.value) for variable in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -216,7 +216,7 @@ class TensorFlowBackend(Backend):
 
 
 def _as_tensor(array: Any) -> Tensor:
-    """`convert_to_tensor` is the quicker call, but makes a spare copy lest the array change."""
+    """Wrap an array. `convert_to_tensor` has less overhead, but makes a needless copy."""
     small = getattr(array, "nbytes", 0) < 2**17
     return tf.convert_to_tensor(array) if small else tf.raw_ops.Identity(input=array)
 
@@ -245,7 +245,7 @@ def _without_tf32() -> Iterator[None]:
 
 
 def _lost_rule_refused(primals: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
-    """Vectorising drops a rule. A gradient then runs into this zero, which raises."""
+    """Add a zero whose gradient raises. Vectorising drops a rule, which would else go unseen."""
     message = (
         "`ops.vectorized_map` on TensorFlow drops custom gradient rules. Call the function on the "
         "whole batch, or use `ops.map`."

@@ -21,7 +21,7 @@ _UNDECLARED = {"HSVToRGB": 1, "RandomShuffle": 1, "LinSpace": 3, "ExtractGlimpse
 
 
 def _resize(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """With ops that have gradients too. TensorFlow's own would zero second derivatives."""
+    """The gradient of a resizing, in differentiable ops. TensorFlow's has a zero derivative."""
     image = op.inputs[0]
 
     def matrix(axis: int) -> Tensor:
@@ -74,7 +74,7 @@ def _warp(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
 
 
 def _fake_quantized(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """As a product with a mask. TensorFlow's own op has no derivative in its upstream."""
+    """The gradient as a product with a mask, since TensorFlow's has no derivative of its own."""
     x, *limits = op.inputs
     settings = {name: op.get_attr(name) for name in ("num_bits", "narrow_range")}
     settings |= dict(zip(("min", "max"), limits or map(op.get_attr, ("min", "max"))))
@@ -145,7 +145,7 @@ def _dispatch(ours: Any, original: Any, op: tf.Operation, *upstreams: Tensor) ->
 
 
 def _if_faster(faster: Any, original: Any, op: tf.Operation, upstream: Tensor) -> Any:
-    """In a graph, where the gradient that is not used costs nothing."""
+    """Use the `faster` input gradient in a graph, which prunes the one that it replaces."""
     first, *others = original(op, upstream)
     better = faster(op, upstream) if flags.pulling and not tf.executing_eagerly() else None
     return [first if better is None else better, *others]

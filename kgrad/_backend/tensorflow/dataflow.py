@@ -16,7 +16,7 @@ _KINDS = {
 
 
 def hidden_sources(sources: list[Tensor], results: list[Tensor], *, by_stops: bool) -> set[int]:
-    """For tensors of one graph."""
+    """`hidden_in` for tensors that belong to one TensorFlow graph."""
     operations = sources[0].graph.get_operations()
     start = min(operations.index(source.op) for source in sources)
     nodes = (
@@ -41,7 +41,8 @@ def traced_host_sources(fn: Flat, tensors: list[Tensor]) -> set[int] | None:
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
     try:
         tf.function(examine, autograph=False).get_concrete_function(*specs)
-    except (AttributeError, NotImplementedError, TypeError, ValueError):  # It needs values.
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        # Code that needs the values of its tensors cannot be traced.
         return None if tf.executing_eagerly() else set()
     return found
 

@@ -81,7 +81,8 @@ def vectorize_prevent_gradient() -> None:
             True,
         )
 
-    with contextlib.suppress(AssertionError):  # It has one by now.
+    # Registering fails if TensorFlow has gained a vectorised form of its own.
+    with contextlib.suppress(AssertionError):
         register("PreventGradient")(convert)
 
 
@@ -125,7 +126,7 @@ def has_plain_cpu_kernels() -> bool:
 
 
 def inner_graph(op: tf.Operation, attribute: str) -> Any:
-    """That of the function which `op` calls, such as the "body" of a loop."""
+    """The graph of a function that `op` calls, such as the "body" of a loop."""
     module = "tensorflow.python.ops.control_flow_util_v2"
     find = _private(module, "get_func_graph", "export a loop to ONNX or LiteRT")
     return find(op, [tensor.shape for tensor in op.inputs], op.get_attr(attribute).name)

@@ -13,7 +13,8 @@ from kgrad._backend.tensorflow import internals
 
 _CONTROL_FLOW = {
     *("While", "StatelessWhile", "If", "StatelessIf"),
-    *("PartitionedCall", "StatefulPartitionedCall"),  # These may hide any of the above.
+    # These ops run an inner graph, which may hold any of the ops above.
+    *("PartitionedCall", "StatefulPartitionedCall"),
 }
 _MAX_UNROLLED = 32
 

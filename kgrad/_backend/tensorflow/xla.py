@@ -36,10 +36,12 @@ _OF_VALUES = {
     *("SquaredDifference", "Squeeze", "StopGradient", "StridedSliceGrad", "Sub", "Tanh"),
     *("TanhGrad", "Unpack", "ZerosLike", "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"),
     *("GatherV2", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits", "UnsortedSegmentSum"),
-    *("Bitcast", "BitwiseAnd"),  # In Keras's `argmax`.
+    # Keras's `argmax` uses these two.
+    *("Bitcast", "BitwiseAnd"),
     *_PRODUCTS,
 }
-# Of these only the first may: the others give a shape, for which XLA would compile again.
+# Only the first input of these may depend on the data. The others give a shape, and XLA would
+# compile again for each new value.
 _OF_FIRST_VALUE = {
     *("All", "Any", "ArgMax", "BroadcastTo", "Cumsum", "ExpandDims", "Max", "Mean", "Min"),
     *("OneHot", "Pad", "Prod", "Reshape", "ReverseV2", "Slice", "SplitV", "StridedSlice", "Sum"),
@@ -63,7 +65,8 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
 
     def run(*arguments: Tensor) -> Any:
         result, fit = fused(*arguments)
-        return result if fit else plain(*arguments)[0]  # Which raises TensorFlow's own error.
+        # The plain graph raises TensorFlow's own error for the bad index.
+        return result if fit else plain(*arguments)[0]
 
     return plain.graph, run
 
@@ -93,14 +96,14 @@ def suits_xla(operations: list[tf.Operation]) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """XLA rounds half types in other places."""
+    """Whether XLA treats the dtype as the plain graph does. It rounds half types differently."""
     return (tensor.shape.rank or 0) <= _MAX_RANK and tensor.dtype.name in (
         *("float32", "float64", "int32", "int64", "bool", "resource"),
     )
 
 
 def _multiplications(op: tf.Operation) -> float:
-    """Of a convolution or one of its gradients."""
+    """The number of multiplications in a convolution or in one of its gradients."""
     result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
     kernel = op.outputs[0] if op.type == "Conv2DBackpropFilter" else op.inputs[1]
     return (_size(result) or math.inf) * (_size(kernel) or math.inf) / (kernel.shape[-1] or 1)

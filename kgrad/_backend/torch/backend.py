@@ -190,14 +190,14 @@ class TorchBackend(Backend):
 
 
 def _plain_attention() -> contextlib.AbstractContextManager[None]:
-    """The fused kernels have no second derivative."""
+    """Switch off the fused attention kernels, which have no second derivative."""
     return shared("attention", lambda: sdpa_kernel(SDPBackend.MATH))
 
 
 def _functional_vjp(
     fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable]
 ) -> tuple[list[Tensor], Pullback, Any]:
-    """The only kind that works inside `vmap`. It gives zeros where there is no path."""
+    """The VJP by `torch.func`, which alone works inside `vmap`. No path gives zeros, not `None`."""
     auxes = []
 
     def pure(sources: list[Tensor]) -> list[Tensor]:

@@ -47,7 +47,11 @@ class HostReads(TorchFunctionMode):
 
 
 class _Nudge(TorchFunctionMode):
-    """Records what is detached; or replays an `earlier` run's, and nudges what Python reads."""
+    """Records the tensors that a function detaches.
+
+    Given an `earlier` run, it replays those instead, and slightly changes the ones that Python code
+    reads. If the result then changes, it depends on that code.
+    """
 
     def __init__(self, source: Tensor, past_stops: bool, earlier: "_Nudge | None" = None) -> None:
         super().__init__()
@@ -74,7 +78,7 @@ class _Nudge(TorchFunctionMode):
 
 
 def _caller() -> str:
-    """Only its name tells Keras's `stop_gradient` from a detaching that NumPy made necessary."""
+    """The name of the calling function, which tells `stop_gradient` from a conversion to NumPy."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back

@@ -16,7 +16,7 @@ MIN_WEIGHT_SIZE = 1024
 
 
 class Builder:
-    """Weights enter as inputs, so that no converter can fold them into changed copies."""
+    """Builds the new graph. Weights enter it as inputs, so no converter folds them into copies."""
 
     def __init__(self, first_input: Tensor) -> None:
         self._graph = first_input.graph
@@ -48,7 +48,7 @@ class Builder:
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """`node[i]` is input `i`, in the new graph."""
+    """An operator of the old graph. `node[i]` is its input `i` as a tensor of the new graph."""
 
     op: tf.Operation
     measured: Measured
@@ -66,7 +66,7 @@ class Node:
         return self.measured.constant(self.op.inputs[index])
 
     def shape(self, index: int | None = None) -> list[int]:
-        """That of an input, or by default of the output; -1 where it follows the batch."""
+        """The shape of an input, or by default of the output, with -1 for the batch."""
         return self.measured.shape(self.op.outputs[0] if index is None else self.op.inputs[index])
 
     def setting(self, name: str) -> Any:

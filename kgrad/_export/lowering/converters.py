@@ -1,4 +1,4 @@
-"""The makers' converters, on a lowered graph. Its weights are still inputs in what they give."""
+"""Run `tf2onnx` and LiteRT's converter on a lowered graph, whose weights stay inputs."""
 
 import re
 from typing import Any
@@ -25,7 +25,7 @@ def to_onnx(lowered: Lowered) -> Any:
 
 
 def to_litert(lowered: Lowered) -> bytes:
-    """With built-in operators only. Raises `UnsupportedOperator`."""
+    """Convert with built-in operators only, or raise `UnsupportedOperator`."""
     function, specs = _as_function(lowered)
     traced = function.get_concrete_function(*specs)
     try:

@@ -31,7 +31,7 @@ def _erfc(x: Tensor) -> Tensor:
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """The quotient undoes the rounding of the sum."""
+    """log(1 + x), with a quotient that undoes the rounding of 1 + x."""
     rounded = (1 + x) - 1
     return tf.where(tf.abs(x) < 1e-3, x - x * x / 2, tf.math.log(1 + x) * (x / rounded))
 
@@ -45,7 +45,7 @@ def _select(flags: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _select_rows(node: Node) -> Tensor:
-    """The older op, whose flags may be one for each row."""
+    """Lower the older `Select`, whose condition may have one flag for each row."""
     extra = len(node.shape()) - len(node.shape(0))
     return _select(
         tf.reshape(node[0], node.shape(0) + [1] * extra) if extra else node[0], node[1], node[2]
@@ -53,7 +53,7 @@ def _select_rows(node: Node) -> Tensor:
 
 
 def _add(node: Node) -> Tensor | None:
-    """`tf2onnx` takes a scalar that is added to an image for a bias, and fails on it."""
+    """Lower the sum of an image and a scalar, which `tf2onnx` mistakes for a bias and fails on."""
     for image, scalar in ((0, 1), (1, 0)):
         if len(node.shape(image)) == 4 and not node.shape(scalar):
             return node[image] - -node[scalar]
@@ -61,7 +61,7 @@ def _add(node: Node) -> Tensor | None:
 
 
 def _sign_bit(node: Node) -> Tensor | None:
-    """Keras's `argmax` reads it, to tell the two zeros apart."""
+    """Lower the bit cast by which Keras's `argmax` tells 0.0 from -0.0."""
     bits, mask = node.op.inputs[0].op, node.constant(1)
     if bits.type != "Bitcast" or mask is None or mask.size > 1 or mask != _SIGN_BIT:
         return None

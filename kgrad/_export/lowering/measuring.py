@@ -28,7 +28,11 @@ class UnsupportedOperator(Exception):
 
 
 class Measured:
-    """`feeds` holds the values of `inputs` at each of `ROWS`. Those at `fixed` are not data."""
+    """The shapes and constants of a graph, from running it at each batch size in `ROWS`.
+
+    `feeds` holds the values of `inputs` for each of those runs. The inputs at the positions `fixed`
+    are constants, and not data.
+    """
 
     def __init__(
         self,
@@ -41,7 +45,7 @@ class Measured:
         self.operations = needed(outputs)
         self._of_data = {each.op.name for at, each in enumerate(inputs) if at not in fixed}
         self._handed_on: set[str] = set()
-        # A loop that has a list names the layer best, so loops go first.
+        # Loops are checked first, because their names best show the user which layer is at fault.
         for op in sorted(self.operations, key=lambda op: "While" not in op.type):
             _require_plain(op)
         for op in self.operations:
@@ -78,7 +82,7 @@ class Measured:
         return list(zip(*(shapes[tensor.name].tolist() for shapes, _ in self._runs)))
 
     def shape(self, tensor: Tensor) -> list[int]:
-        """With -1 for a size that follows the batch."""
+        """The tensor's shape, with -1 for a size that follows the batch."""
         return [few if few == more else -1 for few, more in self.sizes(tensor)]
 
     def values(self, tensor: Tensor) -> list[np.ndarray]:
@@ -93,7 +97,7 @@ class Measured:
 
 
 def needed(outputs: Sequence[Tensor]) -> list[tf.Operation]:
-    """In an order in which they can run. Assertions and printing are left out."""
+    """The ops that compute the outputs, in running order, without assertions and printing."""
     order: dict[str, tf.Operation] = {}
     stack = [tensor.op for tensor in outputs]
     while stack:
@@ -130,7 +134,10 @@ def _handed_on(op: tf.Operation) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _runnable(graph: tf.Graph) -> tf.compat.v1.GraphDef:
-    """On a CPU only XLA has a grouped convolution's gradient. Zeros have the same shape."""
+    """A copy of the graph with zeros for a grouped convolution's gradient.
+
+    On a CPU only XLA can compute that gradient, and only its shape is needed here.
+    """
     definition = graph.as_graph_def()
     for node in list(definition.node):
         op = graph.get_operation_by_name(node.name)
@@ -147,7 +154,10 @@ def _runnable(graph: tf.Graph) -> tf.compat.v1.GraphDef:
 
 
 def _twins(operations: list[tf.Operation]) -> dict[str, tf.Operation]:
-    """For each op, the first that computes the same. Each derivative made its own forward pass."""
+    """For each op, the first one that computes the same value.
+
+    Each derivative has made a forward pass of its own, and the file needs only one.
+    """
     firsts: dict[Hashable, tf.Operation] = {}
     twins: dict[str, tf.Operation] = {}
 

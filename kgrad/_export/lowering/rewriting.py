@@ -21,7 +21,7 @@ _VIEWS = {"Identity", "Reshape", "Transpose", "ExpandDims", "Squeeze", "StopGrad
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    """Its function takes `input_0`, ... and then the `weights`, and gives `output_0`, ..."""
+    """The rewritten graph. It maps `input_0`, ... and then the `weights` to `output_0`, ..."""
 
     graph: tf.Graph
     inputs: list[Tensor]
@@ -29,7 +29,7 @@ class Lowered:
     weights: dict[str, np.ndarray]
 
     def name_of_first(self, kind: str) -> str:
-        """That of the first operator of this type, which holds the name of the one it came from."""
+        """The name of the first operator of this type. It contains that of its original."""
         return next((op.name for op in self.graph.get_operations() if op.type == kind), "")
 
 
@@ -38,7 +38,7 @@ def trace(
     specs: Sequence[keras.InputSpec],
     variables: Sequence[keras.Variable],
 ) -> tf.types.experimental.ConcreteFunction:
-    """With the `variables` as they are now."""
+    """Trace `function`, with the present values of the `variables` as constants."""
     values = [(variable, tf.convert_to_tensor(variable.value)) for variable in variables]
 
     def frozen(*tensors: Tensor) -> list[Tensor]:
@@ -52,7 +52,7 @@ def trace(
 def lower(
     traced: tf.types.experimental.ConcreteFunction, examples: Sequence[np.ndarray]
 ) -> Lowered:
-    """`examples` has some rows for each argument. Raises `UnsupportedOperator`."""
+    """Rewrite the graph, or raise `UnsupportedOperator`. `examples` has rows for each argument."""
     captured = [each.numpy() if is_plain(each) else None for each in traced.captured_inputs]
     feeds = [[*(example[:rows] for example in examples), *captured] for rows in ROWS]
     fixed = range(len(examples), len(traced.inputs))
@@ -81,7 +81,8 @@ class _Rewriter:
         measured = self._measured
         self._made = {old.op.name: [new] for old, new in zip(measured.inputs, inputs)}
         self._without_data = {}
-        for op in measured.operations:  # In order, so that no long chain is followed by recursion.
+        # Ops are written in running order, so that a long chain needs no deep recursion.
+        for op in measured.operations:
             if any(map(measured.is_data, op.outputs)):
                 self._outputs_of(op)
         return list(map(self._lowered, measured.outputs))
@@ -100,7 +101,8 @@ class _Rewriter:
         if self._measured.constant(tensor) is not None:
             if few.size < MIN_WEIGHT_SIZE or tensor.op.type not in _VIEWS:
                 return self._builder.constant(few)
-        elif not varying and tensor.dtype.is_integer:  # A shape.
+        elif not varying and tensor.dtype.is_integer:
+            # A value that follows the batch but not the data is a shape.
             step = more - few
             return tf.cast(self._builder.rows, tensor.dtype) * step + (few - ROWS[0] * step)
         elif len(varying) == 1 and sizes[varying[0]] == ROWS:

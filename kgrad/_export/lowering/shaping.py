@@ -33,7 +33,7 @@ def _broadcast(node: Node) -> Tensor | None:
 
 
 def _sum(node: Node) -> Tensor | None:
-    """With neighbouring axes joined. LiteRT's fast kernels reject a high rank, or an idle axis."""
+    """Sum with neighbouring axes joined. LiteRT's fast kernels reject high ranks and unit axes."""
     axes, shape = node.constant(1), node.shape(0)
     if axes is None or shape.count(-1) > 1:
         return None
@@ -101,7 +101,7 @@ def _segment_sum(node: Node) -> Tensor | None:
 
 
 def _einsum(node: Node) -> Tensor | None:
-    """Of two tensors, as a batch of matrix products."""
+    """Lower an einsum of two tensors to a batch of matrix products."""
     *operands, result = _spelt_out(node)
     if len(operands) != 2 or any(len(set(each)) < len(each) for each in operands):
         return None

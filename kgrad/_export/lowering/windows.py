@@ -25,7 +25,7 @@ class _Window(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, size: Sequence[int], source: list[int], result: list[int]) -> Self:
-        """`source` and `result` are whole shapes."""
+        """The window of a node. `source` and `result` are its input and output shapes."""
         rates = node.setting("dilations") if "Conv" in node.op.type else [1] * 4
         strides, rates, old, new = (
             np.array(each[1:3]) for each in (node.setting("strides"), rates, source, result)
@@ -43,7 +43,7 @@ class _Window(NamedTuple):
         return _padded(x, self.before, np.maximum(span - self.before - self.source, 0), fill)
 
     def taps(self, x: Tensor, fill: float = 0) -> Iterator[Tensor]:
-        """For each offset, what it meets at each place of the result."""
+        """For each offset in the window, the entries of `x` that it covers as the window slides."""
         span, x = (self.result - 1) * self.strides + 1, self.padded(x, fill)
         for offset in self.offsets():
             rows, columns = map(slice, *np.stack([offset, offset + span, self.strides]).tolist())
@@ -70,7 +70,11 @@ class _Window(NamedTuple):
     def interleave(
         self, across: list[Tensor], extent: np.ndarray, start: np.ndarray, channels: int
     ) -> Tensor:
-        """`across[i]` has the rows `i` modulo the stride, with neighbouring columns as channels."""
+        """Join the phases of a strided result into one image.
+
+        `across[i]` holds the rows whose index is `i` modulo the stride, with neighbouring columns
+        packed as channels.
+        """
         whole = tf.reshape(_joined(across, 2), [-1, *(extent * self.strides), channels])
         if (extent * self.strides == self.source).all():
             return whole
@@ -87,7 +91,7 @@ def _joined(tensors: list[Tensor], axis: int) -> Tensor:
 
 
 def _dilated(window: _Window, kernel: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
-    """With its gaps, and then zeros up to `size`."""
+    """The kernel with its dilation filled in by zeros, and padded with zeros up to `size`."""
     size = window.offsets()[-1] + 1 if size is None else size
     dense = np.zeros((*size, *kernel.shape[2:]), kernel.dtype)
     dense[:: window.rates[0], :: window.rates[1]][: len(kernel), : kernel.shape[1]] = kernel
@@ -95,7 +99,7 @@ def _dilated(window: _Window, kernel: np.ndarray, size: np.ndarray | None = None
 
 
 def _is_worth_sharing(kernel: np.ndarray, source: list[int]) -> bool:
-    """Whether the kernel is large beside its input. A second, flipped one would be faster."""
+    """Whether the kernel is so large that a flipped copy, though faster, is not worth storing."""
     return kernel.size > 2 * math.prod(source[1:]) and kernel.shape[2] == source[3]
 
 
@@ -137,7 +141,7 @@ def _convolution_gradient(node: Node) -> Tensor | None:
 
 
 def _by_flipped_kernel(window: _Window, upstream: Tensor, kernel: np.ndarray) -> Tensor:
-    """One convolution gives all the places within a stride, as its channels."""
+    """The input gradient as one convolution, with a channel group for each phase of the stride."""
     strides, (inputs, outputs) = window.strides, kernel.shape[2:]
     size = window.offsets()[-1] // strides + 1
     dense = _dilated(window, kernel, size * strides)
@@ -188,13 +192,13 @@ def _average_gradient(node: Node) -> Tensor:
 
 
 def _maxima(node: Node) -> tuple[_Window, list[Tensor]]:
-    """For each offset, where it meets its window's largest entry."""
+    """For each offset in the window, flags for the windows whose largest entry is there."""
     window = _Window.of(node, node.setting("ksize")[1:3], node.shape(0), node.shape(1))
     return window, [tf.equal(tap, node[1]) for tap in window.taps(node[0], node[0].dtype.min)]
 
 
 def _maximum_gradient(node: Node) -> Tensor:
-    """Of equal entries the first gets it all, as in TensorFlow."""
+    """The gradient of max pooling. The first of equal entries gets it all, as in TensorFlow."""
     (window, hits), left, parts = _maxima(node), node[2], []
     zero = tf.constant(0, left.dtype)
     for hit in hits[:-1]:
