@@ -25,6 +25,7 @@ nav:
   - physics.md
   - saving.md
   - porting.md
+  - assumptions.md
   - troubleshooting.md
   - performance.md
   - api.md
