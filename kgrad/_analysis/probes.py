@@ -38,7 +38,8 @@ class Probe:
                 return self._function(tensors)
 
         variables = distinct([*self._variables, *(variable for variable, _ in values)])
-        with Scope(values), native.unchecked(), np.errstate(all="ignore"):
+        # Its results are compared, at tolerances that TF32 would exceed.
+        with Scope(values), native.unchecked(), native.full_precision(), np.errstate(all="ignore"):
             return run_program(self._program, quietly, variables, arrays)
 
     def first_finite(

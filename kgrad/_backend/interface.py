@@ -137,6 +137,10 @@ class Backend(abc.ABC):
         """
         return None
 
+    @abc.abstractmethod
+    def lacking_op(self, error: Exception) -> str | None:
+        """The op for which the framework has no derivative, if that is what `error` says."""
+
     def unchecked(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which a missing derivative counts as zero, for the checker to find."""
         return contextlib.nullcontext()

@@ -229,6 +229,12 @@ def float64_is_honoured() -> bool:
     return "float64" in str(keras.ops.add(*[keras.ops.ones((), "float64")] * 2).dtype)
 
 
+def backend_ops(name: str) -> Any:
+    """The module, such as "numpy", in which Keras implements those ops for this back end."""
+    backend = sys.modules[keras.ops.sin.__module__].backend
+    return getattr(getattr(backend, "ops", backend), name)  # Keras 3.16 moved them.
+
+
 class GraphCall(NamedTuple):
     """One call of a layer or an op in a Functional graph."""
 

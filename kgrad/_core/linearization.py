@@ -1,7 +1,7 @@
 """One forward pass, from which derivatives are pulled back or pushed forward."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,14 +9,13 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
+from kgrad._backend.missing import MissingDerivativeError, missing_derivative, pullbacks
+from kgrad._core.half import recovered_pull
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running, tracing
 from kgrad._core.structures import describe, float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import at_least_float32, dtype_of, is_float
 from kgrad._core.types import Structure
-
-# The largest upstream entry is brought to each of these in turn; float16 ends near 2**16.
-_HALF_SCALES = (2.0**8, 2.0**15)
 
 
 class OneWayError(ValueError):
@@ -62,8 +61,11 @@ class Linearization:
 
         for trace in running.traces:
             trace.has_derivatives = True
-        with tracing(orders=1) as self.trace:
-            self.outputs, self._pullback, extra = native.vjp(flat, self.inputs, variables)
+        earlier = pullbacks.count
+        with _refusing(lambda: pullbacks.order_since(earlier) + 1):
+            with tracing(orders=1, half=half) as self.trace:
+                self.outputs, self._pullback, extra = native.vjp(flat, self.inputs, variables)
+            self._order = pullbacks.order_since(earlier) + 1
         others, output_masks, self.aux = extra
         self._y_layout, self._y_floats = layouts[0]
         self.y = replace_leaves(
@@ -77,25 +79,15 @@ class Linearization:
 
     def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor]:
         """The vector-Jacobian product, with what float16 would flush to zero recovered."""
-        gradients = self.plain_pull(upstreams)
         if not self._half or self.trace.nonlinear_rules:
-            return gradients
+            return self.plain_pull(upstreams)
+        is_nested = any(trace.half for trace in running.traces)
         given = [
-            ops.stop_gradient(at_least_float32(ops.zeros_like(y) if upstream is None else upstream))
+            ops.zeros_like(y) if upstream is None else upstream
             for upstream, y in zip(upstreams, self.outputs)
         ]
-        largest = functools.reduce(ops.maximum, [ops.max(ops.abs(u)) for u in given])
-        unit = ops.power(2.0, -ops.ceil(ops.log2(ops.maximum(largest, 1e-20))))
-        best = [at_least_float32(gradient) for gradient in gradients]
-        for scale in _HALF_SCALES:
-            scaled = self.plain_pull([upstream * (unit * scale) for upstream in given])
-            scaled = [at_least_float32(gradient) / (unit * scale) for gradient in scaled]
-            best = [ops.where(ops.isfinite(new), new, old) for new, old in zip(scaled, best)]
-        # Only the value is corrected, because a derivative through the scale would underflow.
-        return [
-            gradient + ops.stop_gradient(ops.cast(value, gradient.dtype) - gradient)
-            for gradient, value in zip(gradients, best)
-        ]
+        of_weights = len(self._sources) > len(self.inputs)
+        return recovered_pull(self.plain_pull, given, is_nested=is_nested, of_weights=of_weights)
 
     def push(self, tangents: Sequence[Tensor]) -> list[Tensor]:
         """The Jacobian-vector product, as the pullback of the pullback.
@@ -138,7 +130,8 @@ class Linearization:
             ]
             for each in (transposed.inputs, transposed.outputs)
         )
-        pairs = zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
+        with native.full_precision():
+            pairs = zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
         # The random vectors only decide this test, and reach no result.
         with native.excusing_host_reads():
             products = [
@@ -161,7 +154,9 @@ class Linearization:
             up if up is None else ops.cast(up, dtype_of(y))
             for up, y in zip(upstreams, self.outputs)
         ]
-        gradients = self._pullback(cast)
+        with _refusing(lambda: self._order):
+            gradients = self._pullback(cast)
+        pullbacks.note(self._order)
         self.connected = [gradient is not None for gradient in gradients]
         # A function that takes derivatives may rightly be constant. Any other has lost its input.
         if self._no_path and not any(self.connected) and not self.trace.has_derivatives:
@@ -170,3 +165,17 @@ class Linearization:
             ops.zeros_like(ops.convert_to_tensor(source)) if gradient is None else gradient
             for gradient, source in zip(gradients, self._sources)
         ]
+
+
+@contextlib.contextmanager
+def _refusing(order: Callable[[], int]) -> Iterator[None]:
+    """Turn a framework's error for a derivative that it lacks into one that says what to do."""
+    try:
+        yield
+    except MissingDerivativeError:
+        raise
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        if (op := native.lacking_op(error)) is None:
+            raise
+        wanted = order() + sum(trace.orders for trace in running.traces)
+        raise missing_derivative(op, wanted) from error

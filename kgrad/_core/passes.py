@@ -33,6 +33,8 @@ class Trace:
     checking: bool = False
     #: How many more times the code inside may be differentiated because of this trace.
     orders: int = 0
+    #: Whether the code inside computes in float16, so that its pullbacks are scaled.
+    half: bool = False
     has_rules: bool = False
     #: Whether a rule is from outside kgrad, so that nothing is known of it.
     has_foreign_rules: bool = False
@@ -67,9 +69,9 @@ running = _Running()
 
 @contextlib.contextmanager
 def tracing(
-    *, bypass_rules: bool = False, checking: bool = False, orders: int = 0
+    *, bypass_rules: bool = False, checking: bool = False, orders: int = 0, half: bool = False
 ) -> Iterator[Trace]:
-    trace = Trace(bypass_rules, checking, orders)
+    trace = Trace(bypass_rules, checking, orders, half)
     running.traces.append(trace)
     try:
         yield trace

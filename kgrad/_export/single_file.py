@@ -57,7 +57,9 @@ class SingleFile:
             return dict(zip(outputs, map(native.to_numpy, traced(*arrays.values()))))
 
         try:
-            problem = disagreement(self._format.load(content), live, dict(zip(inputs, examples)))
+            with native.full_precision():
+                served = self._format.load(content)
+                problem = disagreement(served, live, dict(zip(inputs, examples)))
         except Exception as error:
             # Each runtime has its own exception classes, and any of them means that the file is
             # refused.

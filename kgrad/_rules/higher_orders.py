@@ -37,7 +37,8 @@ def uncovered_primals(call: Call, rule: Rule, rerun: Flat, weights: list[Tensor]
         # Under a trace that is `checking`, the rules that this one calls are not audited in turn.
         with tracing(checking=True), contextlib.suppress(NotImplementedError):
             found = native.host_sources(rerun, primals, past_stops=True)
-            audits[key] = _unseen_slopes(rerun, primals) if found is None else found
+            with native.full_precision():
+                audits[key] = _unseen_slopes(rerun, primals) if found is None else found
     return sorted(audits[key])
 
 

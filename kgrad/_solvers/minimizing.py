@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
+from kgrad._backend import native
 from kgrad._core.types import Data
 from kgrad._data.streams import is_stream
 from kgrad._engine.question import Batching
@@ -91,18 +92,24 @@ def minimize(
         evaluated(model, batches[:1])  # Builds the model and its loss, and finds what does not fit.
     _require_free_weights(model)
 
-    objective = Objective(model, whole, chunks)
-    solver = _METHODS[method](objective, batching.batch_size)
-    reporter = Reporter(
-        objective, validation, callbacks, max_iterations, 1 if verbose == "auto" else int(verbose)
-    )
-    reporter.begin()
-    try:
-        reason = solver.solve(reporter.after_iteration)
-    except Stop as stop:
-        reason = str(stop)
-    finally:
-        objective.assign_best()
+    # At the precision of TF32 both methods stall, at a loss that is many times too high.
+    with native.full_precision():
+        objective = Objective(model, whole, chunks)
+        solver = _METHODS[method](objective, batching.batch_size)
+        reporter = Reporter(
+            objective,
+            validation,
+            callbacks,
+            max_iterations,
+            1 if verbose == "auto" else int(verbose),
+        )
+        reporter.begin()
+        try:
+            reason = solver.solve(reporter.after_iteration)
+        except Stop as stop:
+            reason = str(stop)
+        finally:
+            objective.assign_best()
     if reason == NOT_FINITE:
         warnings.warn(f"`minimize` stopped: {reason}.", RuntimeWarning, stacklevel=2)
     return reporter.end(reason)

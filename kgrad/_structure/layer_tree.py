@@ -114,7 +114,14 @@ def row_coupling_layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 def require_honest_precision(model: keras.Layer) -> None:
-    precise = [layer for layer in all_layers(model) if layer.compute_dtype == "float64"]
+    layers = all_layers(model)
+    if rounded := [each for each in layers if getattr(each, "quantization_mode", 0) == "float8"]:
+        raise ValueError(
+            f"Layer '{rounded[-1].name}' is quantised to float8. Its backward pass clips and "
+            "rounds the gradient at a scale that suits only training, so the result is no "
+            "derivative. Use the model as it was before `quantize`, or quantise it to 'int8'."
+        )
+    precise = [layer for layer in layers if layer.compute_dtype == "float64"]
     if precise and not float64_is_honoured():
         raise ValueError(
             f"Layer '{precise[-1].name}' asks for float64, but on {keras.config.backend()} Keras "

@@ -23,7 +23,7 @@ from kgrad._function.model_function import ForwardPass
 from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_names
 from kgrad._settings.extras import require_extra
-from kgrad._structure.layer_tree import require_layer
+from kgrad._structure.layer_tree import require_layer, uses_dtype
 from kgrad._weights.choosing import WeightsLike, chosen_weights
 from kgrad._weights.per_example import reached_weights, weights_by_path
 
@@ -96,15 +96,18 @@ def curvature(
     ]
     scales = np.array([1 / total if total else 0 for total in totals], query.dtype)
     shapes = [tuple(variable.shape) for variable in chosen.values()]
-    ends = np.cumsum(list(map(math.prod, shapes)))
+    ends, rows = np.cumsum(list(map(math.prod, shapes))), sum(step.rows for step in batches)
 
     def multiply(vector: np.ndarray) -> np.ndarray:
         size = np.abs(vector).max() or 1.0
         pieces = np.split((np.ravel(vector) / size).astype(query.dtype), ends[:-1])
         directions, result = list(map(np.reshape, pieces, shapes)), np.zeros(ends[-1])
         for step in batches:
-            products = step.run_whole(kernel, np.outer(scales, step.real_rows()), *directions)
-            result += np.concatenate([each.ravel() for each in products])
+            # Each batch is weighted as a mean of its own, or its upstream would underflow float16.
+            share = step.rows / rows
+            counted = np.outer(scales / share, step.real_rows())
+            products = step.run_whole(kernel, counted, *directions)
+            result += share * np.concatenate([each.ravel() for each in products], dtype="float64")
         return result * size
 
     return linalg.LinearOperator((ends[-1], ends[-1]), multiply, multiply, dtype=query.dtype)
@@ -130,15 +133,19 @@ def _total(query: Query, batch: Batch, outputs: Structure) -> Tensor:
 
 
 def _second_derivative(
-    f: TensorFunction, x: list[Tensor], variables: list[keras.Variable], directions: list[Tensor]
+    f: TensorFunction,
+    x: list[Tensor],
+    variables: list[keras.Variable],
+    directions: list[Tensor],
+    half: bool,
 ) -> list[Tensor]:
     """The Hessian of the scalar `f`, in `x` and the `variables`, times the `directions`."""
 
     def gradient(point: list[Tensor]) -> tuple[list[Tensor], None]:
-        inner = Linearization(lambda value: (f(value), None), point, variables=variables)
+        inner = Linearization(lambda value: (f(value), None), point, variables=variables, half=half)
         return inner.pull([ops.ones_like(inner.y)]), None
 
-    return Linearization(gradient, x, variables=variables).pull(directions)
+    return Linearization(gradient, x, variables=variables, half=half).pull(directions)
 
 
 def _hessian(query: Query, batch: Batch, variables: list[keras.Variable]) -> list[Tensor]:
@@ -147,6 +154,7 @@ def _hessian(query: Query, batch: Batch, variables: list[keras.Variable]) -> lis
         [],
         variables,
         batch.shared[1:],
+        uses_dtype(query.model, "float16"),
     )
 
 
@@ -158,14 +166,19 @@ def _gauss_newton(query: Query, batch: Batch, variables: list[keras.Variable]) -
         heads.extend(run.heads)
         return (loss_sources(run), tree.map_structure(stopped, run.outputs)), None
 
-    linearized = Linearization(sources, [], variables=variables)
+    half = uses_dtype(query.model, "float16")
+    linearized = Linearization(sources, [], variables=variables, half=half)
     (at, outputs), count = linearized.y, len(floats_of(linearized.y[0]))
     changes = linearized.push(batch.shared[1:])[:count]
     run = ForwardPass(outputs, heads)
     bent = _second_derivative(
-        lambda values: _total(query, batch, outputs_from(run, values)), at, [], changes
+        lambda values: _total(query, batch, outputs_from(run, values)),
+        widened(at),
+        [],
+        changes,
+        half,
     )
-    return linearized.plain_pull([*bent, *[None] * (len(linearized.outputs) - count)])
+    return linearized.pull([*bent, *[None] * (len(linearized.outputs) - count)])
 
 
 _PRODUCTS = {"hessian": _hessian, "gauss_newton": _gauss_newton}

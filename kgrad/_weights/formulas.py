@@ -25,6 +25,7 @@ from kgrad._core.structures import distinct
 from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Shape
 from kgrad._function.interception import in_place_of
+from kgrad._structure.layer_tree import uses_dtype
 
 #: For each call of a layer, its input and the gradient before its activation.
 Calls: TypeAlias = list[tuple[Tensor, Tensor]]
@@ -109,7 +110,8 @@ def formula_gradients(
         with visiting(model, owners, shift, [None]):
             return values(), inputs
 
-    linearized = Linearization(shifted, [ops.zeros(shape, "float32") for _, shape in uses.calls])
+    zeros = [ops.zeros(shape, "float32") for _, shape in uses.calls]
+    linearized = Linearization(shifted, zeros, half=uses_dtype(model, "float16"))
     upstreams, calls = linearized.pull([ops.ones_like(linearized.y)]), collections.defaultdict(list)
     for (layer, _), x, upstream in zip(uses.calls, linearized.aux, upstreams):
         calls[layer].append((x, upstream))

@@ -16,6 +16,7 @@ from kgrad._core.types import Structure
 from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._rules.decorator import custom_gradient
+from kgrad._structure.layer_tree import uses_dtype
 
 _TYPICAL_BATCH = 128
 
@@ -56,8 +57,9 @@ class SharedPass:
             heads.extend(head._replace(logits=None) for head in result.heads)
             return (result.outputs, [head.logits for head in result.heads]), None
 
+        half = uses_dtype(function.model, "float16")
         with tracing(orders=1):  # Training differentiates the gradients once more.
-            self._linearized = Linearization(forward, start)
+            self._linearized = Linearization(forward, start, half=half)
         self.trace = self._linearized.trace
         outputs, logits = self._linearized.y
         self.run = ForwardPass(outputs, [head._replace(logits=z) for head, z in zip(heads, logits)])
@@ -79,7 +81,7 @@ class SharedPass:
         for tensor, upstream in pairs:
             at = next(position for position, leaf in enumerate(leaves) if leaf is tensor)
             upstreams[at] = upstream if upstreams[at] is None else upstreams[at] + upstream
-        return [as_matrix([gradient]) for gradient in self._linearized.plain_pull(upstreams)]
+        return [as_matrix([gradient]) for gradient in self._linearized.pull(upstreams)]
 
     def finish(self, raw: Tensor) -> Tensor:
         """Take raw gradients, with any leading axes, the rest of the way."""

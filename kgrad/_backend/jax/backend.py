@@ -27,6 +27,7 @@ from kgrad._backend.interface import (
     WeightsInUseError,
 )
 from kgrad._backend.jax import dataflow
+from kgrad._backend.jax.corrections import corrections, lacking_op
 from kgrad._backend.keras_internals import (
     STACKS_STEPS,
     Scope,
@@ -44,6 +45,7 @@ _thread = threading.local()
 
 class JaxBackend(Backend):
     traces_rules = True
+    lacking_op = staticmethod(lacking_op)
 
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
@@ -52,7 +54,7 @@ class JaxBackend(Backend):
 
         def pure(primals: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], Any]:
             # State leaves as an auxiliary value; otherwise a tracer stays in the weights.
-            with Scope(zip(variables, values)) as scope:
+            with Scope(zip(variables, values)) as scope, corrections.applied():
                 outputs, aux = fn(primals)
             scopes.append(scope)
             return outputs, (aux, scope.effects())
@@ -109,6 +111,7 @@ class JaxBackend(Backend):
             return [None if skip else jnp.add(next(found), 0) for skip in missing], None, None
 
         identity.defvjp(forward, backward)
+        vars(identity)["follows_itself"] = True
         return identity(primals, jax.lax.stop_gradient(outputs), list(closed.consts))
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:

@@ -27,6 +27,7 @@ from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping,
 
 
 class TensorFlowBackend(Backend):
+    lacking_op = staticmethod(corrections.lacking_op)
     map_range = staticmethod(mapping.map_range)
     map_rows = staticmethod(mapping.map_rows)
 
@@ -39,14 +40,16 @@ class TensorFlowBackend(Backend):
         sources = copies + [_local(variable.value) for variable in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            with internals.flagged("recording"):
+            # The gradient of a loop, a branch or a function is built as soon as a tape meets it.
+            correcting = internals.flagged("correcting")
+            with internals.flagged("recording"), correcting, corrections.forward.applied():
                 outputs, aux = fn(copies)
             # The tape overwrites the upstream of a tensor that is listed twice.
             targets = [tf.identity(output) for output in outputs]
 
         def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
             live = [index for index, upstream in enumerate(upstreams) if upstream is not None]
-            with internals.flagged("pulling"):
+            with internals.flagged("pulling"), internals.flagged("correcting"):
                 gradients = tape.gradient(
                     [targets[i] for i in live], sources, [upstreams[i] for i in live]
                 )

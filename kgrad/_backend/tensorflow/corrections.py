@@ -1,9 +1,11 @@
-"""Gradients that TensorFlow gets wrong, or leaves out in silence.
+"""The table of gradients that TensorFlow gets wrong or lacks, and when each correction acts.
 
-The replacements act only inside kgrad's pullbacks. Elsewhere, gradients are TensorFlow's own.
+They act in kgrad's pullbacks, and in the backward pass of a tape that has recorded one, as that of
+`fit` records a penalty. Elsewhere, gradients are TensorFlow's own.
 """
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +13,17 @@ from typing import Any
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
+from kgrad._backend.keras_internals import backend_ops
+from kgrad._backend.missing import missing_derivative, pullbacks
+from kgrad._backend.shared_setting import Patches
+from kgrad._backend.tensorflow import composites, gradients, image_gradients
 from kgrad._backend.tensorflow.faster import FASTER
-from kgrad._backend.tensorflow.internals import flags, gradient_registry, wrap_numpy_function
+from kgrad._backend.tensorflow.internals import (
+    flagged,
+    flags,
+    gradient_registry,
+    wrap_numpy_function,
+)
 
 _NUMPY = "a call of NumPy or Python"
 # Declared to have no gradient, though they have one. An eager tape keeps none of their inputs, so
@@ -20,84 +31,18 @@ _NUMPY = "a call of NumPy or Python"
 _UNDECLARED = {"HSVToRGB": 1, "RandomShuffle": 1, "LinSpace": 3, "ExtractGlimpse": 3}
 
 
-def _resize(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """The gradient of a resizing, in differentiable ops. TensorFlow's has a zero derivative."""
-    image = op.inputs[0]
-
-    def matrix(axis: int) -> Tensor:
-        # Resizing is linear and separable, so resizing the identity gives its matrix on one axis.
-        old, new = tf.shape(image)[axis], tf.shape(upstream)[axis]
-        resized = getattr(tf.raw_ops, op.type)(
-            images=tf.eye(old)[None, :, None, :],
-            size=[new, 1],
-            align_corners=op.get_attr("align_corners"),
-            half_pixel_centers=op.get_attr("half_pixel_centers"),
-        )
-        return tf.cast(resized[0, :, 0, :], upstream.dtype)
-
-    rows = tf.einsum("nyxc,yh->nhxc", upstream, matrix(1))
-    gradient = tf.cast(tf.einsum("nhxc,xw->nhwc", rows, matrix(2)), image.dtype)
-    gradient.set_shape(image.shape)
-    return [gradient, None]
-
-
-def _warp(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """The transpose of a projective warp. TensorFlow gives the inverse warp, which is another map.
-
-    The four pixels that an output mixes differ in the parity of their row and column. So warping
-    the pixels of one parity gives one of the four weights, and warping their coordinates says
-    whose.
-    """
-    image, transforms = op.inputs[:2]
-    count, height, width, channels = tf.unstack(tf.shape(image), 4)
-    rows, columns = tf.meshgrid(tf.range(height), tf.range(width), indexing="ij")
-    probe = tf.cast(tf.stack([tf.ones_like(rows), rows, columns], axis=-1), "float32")
-    gradient = 0
-    for parity in range(4):
-        chosen = tf.cast(2 * (rows % 2) + columns % 2 == parity, "float32")[..., None]
-        warped = tf.raw_ops.ImageProjectiveTransformV3(
-            images=tf.broadcast_to(probe * chosen, [count, height, width, 3]),
-            transforms=tf.stop_gradient(transforms),
-            output_shape=tf.shape(upstream)[1:3],
-            fill_value=0.0,
-            interpolation=op.get_attr("interpolation"),
-            fill_mode=op.get_attr("fill_mode"),
-        )
-        weight = warped[..., :1]
-        place = tf.cast(tf.round(tf.math.divide_no_nan(warped[..., 1:], weight)), "int32")
-        pixel = (tf.range(count)[:, None, None] * height + place[..., 0]) * width + place[..., 1]
-        shares = upstream * tf.cast(weight, upstream.dtype)
-        gradient += tf.math.unsorted_segment_sum(shares, pixel, count * height * width)
-    gradient = tf.reshape(gradient, [count, height, width, channels])
-    gradient.set_shape(image.shape)
-    return [gradient, *[None] * (len(op.inputs) - 1)]
-
-
-def _fake_quantized(op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
-    """The gradient as a product with a mask, since TensorFlow's has no derivative of its own."""
-    x, *limits = op.inputs
-    settings = {name: op.get_attr(name) for name in ("num_bits", "narrow_range")}
-    settings |= dict(zip(("min", "max"), limits or map(op.get_attr, ("min", "max"))))
-    passed = getattr(tf.raw_ops, f"{op.type}Gradient")(
-        gradients=tf.ones_like(x), inputs=x, **settings
-    )
-    inside = tf.stop_gradient(passed[0] if limits else passed)
-    if not limits:
-        return [upstream * inside]
-    below = tf.cast(x < sum(limits) / 2, x.dtype)
-    axes = list(range(len(x.shape) - len(limits[0].shape)))
-    of_limits = [tf.reduce_sum(upstream * (1 - inside) * side, axes) for side in (below, 1 - below)]
-    return [upstream * inside, *of_limits]
-
-
-def _missing(op: tf.Operation, *upstreams: Tensor) -> list[None]:
+def _missing(_: Any, op: tf.Operation, *upstreams: Tensor) -> list[None]:
     if any(upstream is not None and upstream.dtype.is_floating for upstream in upstreams):
-        _refuse(_NUMPY if "PyFunc" in op.type else f"TensorFlow's {op.type}")
+        _refuse(_NUMPY if "PyFunc" in op.type else f"TensorFlow's `{op.type}`")
     return _nothing(op)
 
 
-def _nothing(op: tf.Operation) -> list[None]:
+def _nothing(op: tf.Operation, *_: Tensor) -> list[None]:
     return [None] * (_UNDECLARED.get(op.type) or len(op.inputs))
+
+
+def _unregistered(op: tf.Operation, *_: Tensor) -> None:
+    raise LookupError(f"gradient registry has no entry for: {op.type}")
 
 
 def _recorded_numpy(original: Any, function: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,8 +55,7 @@ def _recorded_numpy(original: Any, function: Any, inputs: Any, *args: Any, **kwa
     @tf.custom_gradient
     def refusing(output: Tensor, *sources: Tensor) -> tuple[Tensor, Any]:
         def gradient(_: Tensor) -> list[None]:
-            if flags.pulling:
-                _refuse(_NUMPY)
+            _refuse(_NUMPY)
             return [None] * (1 + len(sources))
 
         return output, gradient
@@ -122,26 +66,68 @@ def _recorded_numpy(original: Any, function: Any, inputs: Any, *args: Any, **kwa
 
 
 def _refuse(what: str) -> None:
-    if not flags.unchecked:
-        raise ValueError(
-            f"The way to the output leads through {what}, which has no derivative. Give that step "
-            "a rule with `kgrad.custom_gradient`, or put `stop_gradient` on its result to leave it "
-            "out."
-        )
+    # The user's own tape may pass over such an op elsewhere in the model, as it always could.
+    if flags.pulling and not flags.unchecked:
+        raise missing_derivative(what, 1)
 
 
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"), _resize),
-    **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), _warp),
-    **{f"FakeQuantWithMinMax{k}": _fake_quantized for k in ("Args", "Vars", "VarsPerChannel")},
+def _each(names: str, correction: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return dict.fromkeys(names.split(), correction)
+
+
+#: By the type of an op. Each takes the original gradient, the op and its upstreams.
+_GRADIENTS: dict[str, Callable[..., Any]] = {
+    **_each(
+        "ResizeArea ResizeBilinear ResizeBicubic ResizeNearestNeighbor", image_gradients.resize
+    ),
+    "ScaleAndTranslateGrad": image_gradients.scaling_again,
+    **_each("ImageProjectiveTransformV2 ImageProjectiveTransformV3", image_gradients.warp),
+    "MaxPool3D": image_gradients.max_pool_3d,
+    **_each("Bincount DenseBincount", gradients.bincount),
+    "Cumprod": gradients.cumulative_product,
+    **_each("MatrixDeterminant LogMatrixDeterminant", gradients.determinant),
+    "Pow": gradients.power,
+    "Prod": gradients.product,
+    "Reciprocal": gradients.reciprocal,
+    "Softplus": gradients.softplus,
+    **_each("Svd SelfAdjointEigV2", gradients.decomposition),
+    "UnsortedSegmentProd": gradients.segment_product,
+    "XlaDynamicUpdateSlice": gradients.slice_update,
+    **{
+        f"FakeQuantWithMinMax{kind}": gradients.fake_quantized
+        for kind in ("Args", "Vars", "VarsPerChannel")
+    },
+    **_each(
+        """AddV2 BatchMatMulV2 BiasAdd BroadcastTo Conv2D Conv2DBackpropInput Conv3D
+        Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput Einsum MatMul
+        Mean Mul RealDiv Sub Tile""",
+        gradients.in_float32,
+    ),
+    **_each(" ".join(("PyFunc", "PyFuncStateless", *_UNDECLARED)), _missing),
 }
-_REPLACEMENTS |= dict.fromkeys(("PyFunc", "PyFuncStateless", *_UNDECLARED), _missing)
 
 
-def _dispatch(ours: Any, original: Any, op: tf.Operation, *upstreams: Tensor) -> Any:
-    if flags.pulling:
-        return ours(op, *upstreams)
-    return original(op, *upstreams) if original else _nothing(op)
+_COMPOSITES: dict[tuple[Any, str], Callable[..., Any]] = {
+    (backend_ops("nn"), "celu"): composites.celu,
+    (backend_ops("nn"), "ctc_loss"): composites.ctc_loss,
+    (backend_ops("numpy"), "fmod"): composites.fmod,
+    (backend_ops("numpy"), "sinc"): composites.sinc,
+    (tf.nn, "softmax_cross_entropy_with_logits"): composites.softmax_cross_entropy,
+    (tf.raw_ops, "ImageProjectiveTransformV3"): composites.warp,
+    (tf, "while_loop"): composites.while_loop,
+}
+#: What changes in the forward pass. An older Keras lacks some of these ops.
+forward = Patches({place: form for place, form in _COMPOSITES.items() if hasattr(*place)})
+
+
+def lacking_op(error: Exception) -> str | None:
+    """The op for which TensorFlow has no gradient, if that is what `error` says."""
+    found = re.search(r"registry has no entry for: (\w+)|\(op type: (\w+)\)", str(error))
+    return found and f"TensorFlow's `{found[1] or found[2]}`"
+
+
+def _dispatch(correction: Any, original: Any, op: tf.Operation, *upstreams: Tensor) -> Any:
+    return correction(original, op, *upstreams) if flags.correcting else original(op, *upstreams)
 
 
 def _if_faster(faster: Any, original: Any, op: tf.Operation, upstream: Tensor) -> Any:
@@ -151,6 +137,32 @@ def _if_faster(faster: Any, original: Any, op: tf.Operation, upstream: Tensor) -
     return [first if better is None else better, *others]
 
 
+def _follow_tapes() -> None:
+    """Have each tape correct its backward pass if one of kgrad's pullbacks ran after it began."""
+    enter, gradient = tf.GradientTape.__enter__, tf.GradientTape.gradient
+
+    @functools.wraps(enter)
+    def noting(tape: Any) -> Any:
+        vars(tape).setdefault("_kgrad_pullbacks", pullbacks.count)
+        return enter(tape)
+
+    @functools.wraps(gradient)
+    def correcting(tape: Any, *args: Any, **kwargs: Any) -> Any:
+        # A tape without the mark began before kgrad's first pass, which is when this is installed.
+        order = pullbacks.order_since(vars(tape).get("_kgrad_pullbacks", 0))
+        if flags.correcting or not order:
+            return gradient(tape, *args, **kwargs)
+        try:
+            with flagged("correcting"):
+                return gradient(tape, *args, **kwargs)
+        except LookupError as error:
+            if (op := lacking_op(error)) is None:
+                raise
+            raise missing_derivative(op, order + 1) from error
+
+    tf.GradientTape.__enter__, tf.GradientTape.gradient = noting, correcting
+
+
 @functools.cache
 def install() -> None:
     try:
@@ -158,13 +170,13 @@ def install() -> None:
         wrap_numpy_function(_recorded_numpy)
     except NotImplementedError as error:
         warnings.warn(
-            f"{error} Until then, derivatives through NumPy calls, image warps, resizing and fake "
-            "quantisation may be wrong.",
+            f"{error} Until then, TensorFlow's gradients are not corrected, and some are wrong.",
             stacklevel=2,
         )
         return
     for name, faster in FASTER.items():
         registry[name]["type"] = functools.partial(_if_faster, faster, registry[name]["type"])
-    for name in _REPLACEMENTS.keys() & registry.keys():
-        entry = registry[name]
-        entry["type"] = functools.partial(_dispatch, _REPLACEMENTS[name], entry["type"])
+    for name, correction in _GRADIENTS.items():
+        entry = registry.setdefault(name, {"type": _unregistered, "location": None})
+        entry["type"] = functools.partial(_dispatch, correction, entry["type"] or _nothing)
+    _follow_tapes()

@@ -22,7 +22,9 @@ from kgrad._backend.shared_setting import replaced
 class _Flags(threading.local):
     #: Whether one of kgrad's pullbacks is running.
     pulling = False
-    #: Whether one of its forward passes is.
+    #: Whether the gradients that are built now are corrected.
+    correcting = False
+    #: Whether one of kgrad's forward passes is running.
     recording = False
     vectorizing = False
     #: Whether it vectorises over rows. Derivatives are then taken inside, where rules hold.

@@ -22,7 +22,7 @@ _MAX_RANK = 4
 _PRODUCTS = {"MatMul", "BatchMatMulV2", "Einsum"}
 _SOURCES = {"Placeholder", "Const", "ReadVariableOp"}
 _OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
-# Any input of these may depend on the data.
+# Any input of these may depend on the data. `Selu` is left out, as XLA takes its other slope at 0.
 _OF_VALUES = {
     *("Abs", "Add", "AddN", "AddV2", "BiasAdd", "BiasAddGrad", "Cast", "Ceil", "ConcatV2", "Cos"),
     *("DivNoNan", "Elu", "EluGrad", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Floor", "FloorDiv"),
@@ -30,7 +30,7 @@ _OF_VALUES = {
     *("LeakyReluGrad", "Less", "LessEqual", "Log", "Log1p", "LogSoftmax", "LogicalAnd"),
     *("LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg", "NoOp", "NotEqual"),
     *("OnesLike", "Pack", "Pow", "RealDiv", "Reciprocal", "ReciprocalGrad", "Relu", "Relu6"),
-    *("Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad", "Select", "SelectV2", "Selu", "SeluGrad"),
+    *("Relu6Grad", "ReluGrad", "Rsqrt", "RsqrtGrad", "Select", "SelectV2"),
     *("Sigmoid", "SigmoidGrad", "Sign", "Sin", "Softmax", "SoftmaxCrossEntropyWithLogits"),
     *("Softplus", "SoftplusGrad", "Softsign", "SoftsignGrad", "Sqrt", "SqrtGrad", "Square"),
     *("SquaredDifference", "Squeeze", "StopGradient", "StridedSliceGrad", "Sub", "Tanh"),
@@ -47,6 +47,11 @@ _OF_FIRST_VALUE = {
     *("OneHot", "Pad", "Prod", "Reshape", "ReverseV2", "Slice", "SplitV", "StridedSlice", "Sum"),
     *("Tile", "Transpose"),
 }
+# These can turn a finite number into one that is not.
+_SINGULAR = {
+    *("Log", "Log1p", "Pow", "Reciprocal", "ReciprocalGrad", "Rsqrt", "RsqrtGrad", "Sqrt"),
+    "SqrtGrad",
+}
 
 
 def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[tf.Graph, Any]:
@@ -55,7 +60,7 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
     def with_check(*arguments: Tensor) -> tuple[Any, Tensor | None]:
         result = function(*arguments)
         operations = needed_for([leaf for leaf in tf.nest.flatten(result) if tf.is_tensor(leaf)])
-        return result, _indices_fit(operations) if suits_xla(operations) else None
+        return result, _routes_agree(operations) if suits_xla(operations) else None
 
     plain = tf.function(with_check, autograph=False).get_concrete_function(*tensors)
     if plain.structured_outputs[1] is None:
@@ -64,9 +69,8 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
     fused = fused.get_concrete_function(*tensors)
 
     def run(*arguments: Tensor) -> Any:
-        result, fit = fused(*arguments)
-        # The plain graph raises TensorFlow's own error for the bad index.
-        return result if fit else plain(*arguments)[0]
+        result, agrees = fused(*arguments)
+        return result if agrees else plain(*arguments)[0]
 
     return plain.graph, run
 
@@ -113,10 +117,18 @@ def _size(tensor: Tensor) -> int:
     return tensor.shape.num_elements() or 0
 
 
-def _indices_fit(operations: list[tf.Operation]) -> Tensor:
-    """Whether all ids and labels are in range. XLA would clamp them, where the graph raises."""
+def _routes_agree(operations: list[tf.Operation]) -> Tensor:
+    """Whether this batch has none of the values that XLA and the plain graph treat differently.
+
+    XLA clamps an id or a label that is out of range, where the graph raises. And each of the two
+    has its own ops in which zero times infinity is zero.
+    """
     flags = [tf.constant(True)]
     for op in operations:
+        if op.type in _SINGULAR and op.outputs[0].dtype.is_floating:
+            flags.append(tf.reduce_all(tf.math.is_finite(op.outputs[0])))
+        elif op.type == "RealDiv":
+            flags.append(tf.reduce_all(tf.not_equal(op.inputs[1], 0)))
         if op.type == "GatherV2":
             count = tf.shape(op.inputs[0])[op.inputs[2]]
         elif op.type == "ResourceGather":

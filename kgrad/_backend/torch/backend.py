@@ -11,7 +11,6 @@ from typing import Any, cast
 import keras
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kgrad._backend.interface import (
     Backend,
@@ -27,41 +26,25 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.keras_internals import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.torch import dataflow
+from kgrad._backend.torch import corrections, dataflow, identity
 from kgrad._backend.torch.randomness import freeze
 
 _thread = threading.local()
 
 
-class _Identity(torch.autograd.Function):
-    """Returns the tensors that follow the first `count`, with `rule` as their backward pass."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(rule: FlatRule, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.detach() for tensor in tensors[count:])
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        context.rule = inputs[0]
-        context.save_for_backward(*output)
-
-    @staticmethod
-    def backward(context: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = context.rule(list(upstreams), list(context.saved_tensors))
-        return None, None, *gradients, *[None] * len(upstreams)
-
-
 class TorchBackend(Backend):
     compiles = False
+    lacking_op = staticmethod(corrections.lacking_op)
 
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
+        # The gradients are recorded, and so can be differentiated, only if recording is on now.
+        corrected = corrections.corrected(is_repeated=torch.is_grad_enabled())
         if getattr(_thread, "maps_rows", False):
-            return _functional_vjp(fn, primals, variables)
-        with torch.enable_grad(), _plain_attention():  # `evaluate` switches gradients off.
+            with corrected:
+                return _functional_vjp(fn, primals, variables)
+        with corrected, torch.enable_grad():  # `evaluate` switches gradients off.
             copies = [
                 primal.view_as(primal) if primal.requires_grad else primal.detach().requires_grad_()
                 for primal in primals
@@ -96,8 +79,13 @@ class TorchBackend(Backend):
         return outputs, pullback, aux
 
     def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
-        detached = [output.detach() for output in outputs]
-        return list(_Identity.apply(rule, len(primals), *primals, *detached))
+        def corrected_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
+            if not torch.is_grad_enabled():  # Nothing differentiates the rule.
+                return rule(upstreams, attached)
+            with corrections.corrected(is_repeated=True):
+                return rule(upstreams, attached)
+
+        return identity.attach(primals, outputs, corrected_rule)
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         indices = keras.ops.arange(count, dtype="int32")
@@ -109,7 +97,7 @@ class TorchBackend(Backend):
         return torch.stack([fn(index) for index in indices])
 
     def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
-        with replaced(_thread, "maps_rows", True), _plain_attention(), warnings.catch_warnings():
+        with replaced(_thread, "maps_rows", True), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
 
@@ -187,11 +175,6 @@ class TorchBackend(Backend):
     def untraced(self, function: Function) -> Function:
         # `torch.compile` cannot differentiate twice.
         return cast(Function, functools.wraps(function)(torch.compiler.disable(function)))
-
-
-def _plain_attention() -> contextlib.AbstractContextManager[None]:
-    """Switch off the fused attention kernels, which have no second derivative."""
-    return shared("attention", lambda: sdpa_kernel(SDPBackend.MATH))
 
 
 def _functional_vjp(

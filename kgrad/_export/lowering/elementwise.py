@@ -30,6 +30,11 @@ def _erfc(x: Tensor) -> Tensor:
     return tf.where(x < 0, 2 - tail, tail)
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    """ONNX Runtime's own is accurate only beside 1, so a small result has no right digit."""
+    return 1 / (1 + tf.exp(-x))
+
+
 def _log1p(x: Tensor) -> Tensor:
     """log(1 + x), with a quotient that undoes the rounding of 1 + x."""
     rounded = (1 + x) - 1
@@ -79,13 +84,15 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Relu6Grad": lambda up, x: _where((x > 0) & (x < 6), up),
     "EluGrad": lambda up, y: tf.where(y < 0, up * (y + 1), up),
     "SeluGrad": lambda up, y: tf.where(y < 0, up * (y + _SELU_FLOOR), up * _SELU_SCALE),
-    "SoftplusGrad": lambda up, x: up * tf.sigmoid(x),
+    "SoftplusGrad": lambda up, x: up * _sigmoid(x),
     "SoftsignGrad": lambda up, x: up / tf.square(1 + tf.abs(x)),
     "SigmoidGrad": lambda y, up: up * y * (1 - y),
     "TanhGrad": lambda y, up: up * (1 - y * y),
-    "SqrtGrad": lambda y, up: up * 0.5 / y,
-    "RsqrtGrad": lambda y, up: up * -0.5 * y * y * y,
-    "ReciprocalGrad": lambda y, up: -up * y * y,
+    # In these three, TensorFlow lets an upstream of zero win over an infinite slope.
+    "SqrtGrad": lambda y, up: _where(tf.not_equal(up, 0), up * 0.5 / y),
+    "RsqrtGrad": lambda y, up: _where(tf.not_equal(up, 0), up * -0.5 * y * y * y),
+    "ReciprocalGrad": lambda y, up: _where(tf.not_equal(up, 0), -up * y * y),
+    "Sigmoid": _sigmoid,
     "Reciprocal": lambda x: 1 / x,
     "Erfc": _erfc,
     "Erf": lambda x: tf.sign(x) * (1 - _tail(x)),
