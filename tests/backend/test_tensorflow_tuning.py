@@ -74,19 +74,10 @@ def test_what_xla_does_worse_stays_a_graph(choices, make):
     assert not any(choices)
 
 
-@pytest.mark.parametrize("padding", ["same", "valid"])
-def test_a_flipped_convolution_is_the_gradient(padding, monkeypatch):
-    from kgrad._backend.tensorflow import faster
-
-    asked = []
-    monkeypatch.setattr(faster, "has_plain_cpu_kernels", lambda: not asked.append(1))
-    model = keras.Sequential([keras.Input((9, 11, 16)), layers.Conv2D(3, (2, 5), padding=padding)])
-    x, upstream = normal(2, 9, 11, 16), normal(2, *model.output_shape[1:], seed=1)
-    close(kgrad.gradient(model, x, upstream=upstream), native_gradient(model, x, upstream))
-    assert asked
-
-
-def test_tensorflow_still_says_whether_one_dnn_is_on():
-    from tensorflow.python.util import _pywrap_util_port
-
-    assert isinstance(_pywrap_util_port.IsMklEnabled(), bool)
+@pytest.mark.parametrize("inner", [lambda z: ops.sum(z * z, -1), lambda z: ops.relu(z[..., 0])])
+def test_the_route_does_not_change_a_root_of_zero(choices, inner):
+    lengths = layers.Lambda(lambda z: ops.relu(ops.sqrt(inner(z)) - 0.1))
+    model = keras.Sequential([keras.Input((2, 3)), lengths, layers.Dense(1)])
+    x = np.array([[[1, 2, 2], [0, 0, 0]]], "float32")
+    close(kgrad.gradient(model, x), native_gradient(model, x))
+    assert choices == [True]

@@ -237,12 +237,7 @@ def tuned_at_any_size(on):
     """The generated models are too small for TensorFlow's tuning to apply by itself."""
     stack = contextlib.ExitStack()
     if on and BACKEND == "tensorflow":
-        for name in (
-            "xla.MIN_MULTIPLICATIONS",
-            "faster.MIN_CHANNELS",
-            "faster.MIN_PLACES",
-        ):
-            stack.enter_context(mock.patch(f"kgrad._backend.tensorflow.{name}", 1))
+        stack.enter_context(mock.patch("kgrad._backend.tensorflow.xla.MIN_MULTIPLICATIONS", 1))
     return stack
 
 

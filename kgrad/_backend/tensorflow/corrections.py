@@ -17,7 +17,6 @@ from kgrad._backend.keras_internals import backend_ops
 from kgrad._backend.missing import missing_derivative, pullbacks
 from kgrad._backend.shared_setting import Patches
 from kgrad._backend.tensorflow import composites, gradients, image_gradients
-from kgrad._backend.tensorflow.faster import FASTER
 from kgrad._backend.tensorflow.internals import (
     flagged,
     flags,
@@ -130,13 +129,6 @@ def _dispatch(correction: Any, original: Any, op: tf.Operation, *upstreams: Tens
     return correction(original, op, *upstreams) if flags.correcting else original(op, *upstreams)
 
 
-def _if_faster(faster: Any, original: Any, op: tf.Operation, upstream: Tensor) -> Any:
-    """Use the `faster` input gradient in a graph, which prunes the one that it replaces."""
-    first, *others = original(op, upstream)
-    better = faster(op, upstream) if flags.pulling and not tf.executing_eagerly() else None
-    return [first if better is None else better, *others]
-
-
 def _follow_tapes() -> None:
     """Have each tape correct its backward pass if one of kgrad's pullbacks ran after it began."""
     enter, gradient = tf.GradientTape.__enter__, tf.GradientTape.gradient
@@ -174,8 +166,6 @@ def install() -> None:
             stacklevel=2,
         )
         return
-    for name, faster in FASTER.items():
-        registry[name]["type"] = functools.partial(_if_faster, faster, registry[name]["type"])
     for name, correction in _GRADIENTS.items():
         entry = registry.setdefault(name, {"type": _unregistered, "location": None})
         entry["type"] = functools.partial(_dispatch, correction, entry["type"] or _nothing)

@@ -118,15 +118,6 @@ def is_recomputed(value: object) -> bool:
     return inspect.isfunction(inner) and inner.__code__.co_qualname.startswith("recompute_grad.")
 
 
-@functools.cache
-def has_plain_cpu_kernels() -> bool:
-    """Whether convolutions run in TensorFlow's own CPU code: with no GPU, and oneDNN off."""
-    with contextlib.suppress(NotImplementedError):
-        one_dnn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", "tune")
-        return not one_dnn() and not tf.config.list_physical_devices("GPU")
-    return False
-
-
 def inner_graph(op: tf.Operation, attribute: str) -> Any:
     """The graph of a function that `op` calls, such as the "body" of a loop."""
     module = "tensorflow.python.ops.control_flow_util_v2"
