@@ -26,6 +26,7 @@ nav:
   - saving.md
   - porting.md
   - assumptions.md
+  - operators.md
   - troubleshooting.md
   - performance.md
   - api.md

@@ -1,7 +1,6 @@
 """Settings that belong to the whole process, or to an object that threads share."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -36,55 +35,62 @@ def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
     """Set an attribute for a while, through `vars`, so that no framework tracks the value."""
     attributes = vars(owner)
     before = [attributes[attribute]] if attribute in attributes else []
-    # The dict of a class is read-only.
-    is_class = isinstance(owner, type)
-    put = functools.partial(setattr, owner) if is_class else attributes.__setitem__
-    remove = functools.partial(delattr, owner) if is_class else attributes.__delitem__
-    put(attribute, value)
+    attributes[attribute] = value
     try:
         yield
     finally:
         if before:
-            put(attribute, before[0])
+            attributes[attribute] = before[0]
         else:
-            remove(attribute)
+            del attributes[attribute]
 
 
-class Patches(threading.local):
+class Patches:
     """Replaces functions of a framework, for the threads that are inside `applied` alone.
 
     `table` gives, by the owner and name of a function, what to call in its place. That gets the
     original as its first argument.
     """
 
-    is_applied = False
-
     def __init__(self, table: Mapping[tuple[Any, str], Callable[..., Any]]) -> None:
-        self._table = table
+        self._thread = threading.local()
+        #: For each function: its owner, its name, itself unless it is inherited, and its stand-in.
+        self._entries = [
+            (owner, name, vars(owner).get(name), self._switch(owner, name, replacement))
+            for (owner, name), replacement in table.items()
+        ]
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with shared(id(self), self._installed), replaced(self, "is_applied", True):
+        with shared(id(self), self._installed), replaced(self._thread, "is_inside", True):
             yield
 
-    def _installed(self) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        for (owner, name), replacement in self._table.items():
-            stack.enter_context(replaced(owner, name, self._switch(owner, name, replacement)))
-        return stack
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        # A function that someone else has replaced since, such as a mock, is left to them.
+        entries = [entry for entry in self._entries if vars(entry[0]).get(entry[1]) is entry[2]]
+        for owner, name, _, switch in entries:
+            setattr(owner, name, switch)
+        try:
+            yield
+        finally:
+            for owner, name, original, _ in entries:
+                if original is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
 
     def _switch(self, owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
         original = getattr(owner, name)
-        is_class_method = isinstance(owner, type) and getattr(original, "__self__", None) is owner
+        is_class_method = getattr(original, "__self__", None) is owner and name not in vars(owner)
+
+        def inherited(kind: type, *args: Any, **kwargs: Any) -> Any:
+            return getattr(super(owner, kind), name)(*args, **kwargs)
+
+        function = inherited if is_class_method else original
 
         def switch(*args: Any, **kwargs: Any) -> Any:
-            function = original
-            if is_class_method:  # It must be bound to the subclass on which it was called.
-
-                def function(kind: type, *rest: Any, **named: Any) -> Any:
-                    return getattr(super(owner, kind), name)(*rest, **named)
-
-            if self.is_applied:
+            if getattr(self._thread, "is_inside", False):
                 return replacement(function, *args, **kwargs)
             return function(*args, **kwargs)
 

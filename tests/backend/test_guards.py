@@ -8,6 +8,7 @@ from keras import layers
 
 import kgrad
 from kgrad._backend import native
+from kgrad._core.passes import running
 from tests.helpers.data import normal
 from tests.helpers.models import Applied
 from tests.helpers.runtime import BACKEND, run_python
@@ -63,6 +64,37 @@ def test_the_checker_runs_at_full_precision():
     seen = []
     kgrad.check_gradients(lambda x: seen.append(allows_tf32()) or x * x, X)
     assert seen and not any(seen) and allows_tf32()
+
+
+def test_a_probe_runs_at_full_precision_and_the_query_does_not():
+    seen = []
+
+    def spy(x):
+        seen.append((any(trace.checking for trace in running.traces), allows_tf32()))
+        return x * x
+
+    kgrad.gradient(keras.Sequential([keras.Input((3, 2)), Applied(spy)]), X)
+    assert set(seen) == {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "levenberg_marquardt"])
+def test_minimize_runs_at_full_precision(method):
+    seen, model = [], keras.Sequential([keras.Input((3, 2)), layers.Dense(1)])
+    model.compile(loss="mse")
+    spy = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(allows_tf32()))
+    kgrad.minimize(model, X, X[..., :1], method=method, callbacks=[spy], verbose=0)
+    assert seen and not any(seen) and allows_tf32()
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The files are written from TensorFlow")
+def test_an_export_is_checked_at_full_precision(tmp_path, monkeypatch):
+    from kgrad._export import single_file
+
+    seen = []
+    monkeypatch.setattr(single_file, "disagreement", lambda *_: seen.append(allows_tf32()))
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
+    kgrad.export(model, tmp_path / "m.onnx", format="onnx", verbose=False)
+    assert seen == [False] and allows_tf32()
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="The others have no generator of their own")

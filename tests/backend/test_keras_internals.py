@@ -117,3 +117,8 @@ def test_the_regularizers_reach_the_losses_through_one_method():
     dense.build((None, 1))
     vars(dense)[internals.REGULARIZATION_LOSSES] = list
     assert dense.losses == []
+
+
+def test_an_op_looks_up_its_implementation_at_each_call(monkeypatch):
+    monkeypatch.setattr(internals.backend_ops("nn"), "celu", lambda x, *_, **__: "replaced")
+    assert ops.celu(ops.ones(1)) == "replaced"

@@ -242,3 +242,22 @@ def test_nothing_broken_is_written(kind, tmp_path, monkeypatch):
 def test_other_back_ends_point_to_tensorflow(kind, tmp_path):
     with pytest.raises(NotImplementedError, match="m.keras.*KERAS_BACKEND=tensorflow"):
         kgrad.export(mlp(), tmp_path / "file", format=kind)
+
+
+@exports
+@formats
+def test_a_root_of_zero_under_an_upstream_of_zero(kind, tmp_path):
+    lengths = layers.Lambda(lambda z: ops.relu(ops.sqrt(ops.sum(z * z, -1)) - 0.1))
+    model = keras.Sequential([keras.Input((2, 3), name="x"), lengths, layers.Dense(1)])
+    x = np.array([[[1, 2, 2], [0, 0, 0]]], "float32")
+    kgrad.export(model, tmp_path / "m", format=kind, verbose=False)
+    close(served(kind, tmp_path / "m", x=x)["gradient"], native_gradient(model, x))
+
+
+@exports
+@formats
+def test_a_sigmoid_keeps_its_digits_far_out(kind, tmp_path):
+    model = keras.Sequential([keras.Input((1,), name="x"), layers.Activation("sigmoid")])
+    x = np.array([[-8], [-15], [-19], [-100]], "float32")
+    kgrad.export(model, tmp_path / "m", format=kind, verbose=False)
+    close(served(kind, tmp_path / "m", x=x)["gradient"], np.exp(x), rtol=2e-3, atol=1e-30)

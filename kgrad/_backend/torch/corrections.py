@@ -153,38 +153,6 @@ def _scatter_reduce(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tens
     return original(x, *args, **kwargs)
 
 
-_OF_ANY_ORDER: dict[Any, Callable[..., Any]] = {
-    functional.scaled_dot_product_attention: _attention,
-    # Forward mode needs the derivative of its gradient, which torch lacks.
-    functional.hardsigmoid: lambda _, x, inplace=False: functional.relu6(x + 3) / 6,
-    torch.bincount: _bincount,
-    torch.floor_divide: lambda _, input, other: torch.div(input, other, rounding_mode="floor"),
-    torch.heaviside: lambda _, input, values: torch.where(input == 0, values, input > 0),
-    torch.ldexp: _ldexp,
-    torch.vander: _vander,
-}
-# A first derivative alone keeps torch's faster kernels.
-_OF_HIGHER_ORDERS = _OF_ANY_ORDER | {
-    functional.layer_norm: _layer_norm,
-    **dict.fromkeys((functional.batch_norm, functional.instance_norm), _batch_norm),
-    functional.gelu: _gelu,
-    functional.ctc_loss: _ctc_loss,
-    **dict.fromkeys((torch.det, torch.linalg.det), _det),
-    torch.logaddexp: _logaddexp,
-    **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
-    torch.Tensor.scatter_reduce: _scatter_reduce,
-    torch.sinc: lambda _, x: forms.sinc(x),
-}
-
-
-class _Corrections(TorchFunctionMode):
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        correction = (_OF_HIGHER_ORDERS if _thread.is_repeated else _OF_ANY_ORDER).get(function)
-        if correction is None:
-            return function(*args, **(kwargs or {}))
-        return correction(function, *args, **(kwargs or {}))
-
-
 def _apply(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
     is_foreign = issubclass(kind, torch.autograd.Function) and kind is not Identity
     if is_foreign and _thread.is_repeated and torch.is_grad_enabled():
@@ -197,26 +165,54 @@ def _checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     return original(corrected(_thread.is_repeated)(function), *args, **kwargs)
 
 
-# A mode does not see these calls.
-_patches = Patches(
-    {
-        (_SingleLevelFunction, "apply"): _apply,
-        (torch.utils.checkpoint, "checkpoint"): _checkpoint,
-        (torch, "full"): _full,
-    }
-)
+#: By its owner and name, each function that is replaced in every pass.
+_OF_ANY_ORDER: dict[tuple[Any, str], Callable[..., Any]] = {
+    (functional, "scaled_dot_product_attention"): _attention,
+    # Forward mode needs the derivative of its gradient, which torch lacks.
+    (functional, "hardsigmoid"): lambda _, x, inplace=False: functional.relu6(x + 3) / 6,
+    (torch, "bincount"): _bincount,
+    (torch, "floor_divide"): lambda _, input, other: torch.div(input, other, rounding_mode="floor"),
+    (torch, "full"): _full,
+    (torch, "heaviside"): lambda _, input, values: torch.where(input == 0, values, input > 0),
+    (torch, "ldexp"): _ldexp,
+    (torch, "vander"): _vander,
+    (_SingleLevelFunction, "apply"): _apply,
+    (torch.utils.checkpoint, "checkpoint"): _checkpoint,
+}
+#: These go through a mode, which sees operators too but slows every op. A first derivative alone
+#: does without it, and keeps torch's fused kernels.
+_OF_HIGHER_ORDERS: dict[Any, Callable[..., Any]] = {
+    functional.layer_norm: _layer_norm,
+    **dict.fromkeys((functional.batch_norm, functional.instance_norm), _batch_norm),
+    functional.gelu: _gelu,
+    functional.ctc_loss: _ctc_loss,
+    **dict.fromkeys((torch.det, torch.linalg.det), _det),
+    torch.logaddexp: _logaddexp,
+    **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
+    torch.Tensor.scatter_reduce: _scatter_reduce,
+    torch.sinc: lambda _, x: forms.sinc(x),
+}
+_patches = Patches(_OF_ANY_ORDER)
+
+
+class _HigherOrders(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if correction := _OF_HIGHER_ORDERS.get(function):
+            return correction(function, *args, **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def corrected(is_repeated: bool) -> Iterator[None]:
     """Apply the corrections. `is_repeated` says that gradients may be differentiated in turn."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(_thread, "is_repeated", is_repeated))
-        if not any(isinstance(mode, _Corrections) for mode in _get_current_function_mode_stack()):
-            # The fused attention kernels have no second derivative.
-            stack.enter_context(shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)))
-            stack.enter_context(_patches.applied())
-            stack.enter_context(_Corrections())
+    has_mode = any(isinstance(mode, _HigherOrders) for mode in _get_current_function_mode_stack())
+    with (
+        replaced(_thread, "is_repeated", is_repeated),
+        # The fused attention kernels have no second derivative.
+        shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)),
+        _patches.applied(),
+        _HigherOrders() if is_repeated and not has_mode else contextlib.nullcontext(),
+    ):
         yield
 
 

@@ -1,0 +1,1 @@
+"""Every op, layer, activation and loss of Keras, with its derivatives checked to order three."""
