@@ -133,6 +133,18 @@ def test_max_pooling_in_3d_without_one_dnn():
     assert run_python(POOLING).strip() == f"{[0.0] * 7 + [1.0]} 8.0"
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The fault is in TensorFlow's own kernel")
+def test_a_pooling_that_keeps_the_size_still_clears_its_upstream():
+    import tensorflow as tf
+
+    @tf.function
+    def second(x):
+        window = {"ksize": [1] * 4, "strides": [1] * 4, "padding": "VALID"}
+        return tf.raw_ops.MaxPoolGradGrad(orig_input=x, orig_output=x, grad=tf.exp(x), **window)
+
+    assert not second(tf.zeros((1, 2, 3, 1))).numpy().any()
+
+
 @only_torch
 @pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
 def test_the_normalisations_of_torch_at_the_third_order(name):

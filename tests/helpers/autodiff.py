@@ -1,6 +1,7 @@
 """References that owe nothing to kgrad: the frameworks' own gradients, and stock training."""
 
 import contextlib
+from unittest import mock
 
 import keras
 import numpy as np
@@ -105,9 +106,17 @@ def on_host(function, x, stop=True):
 
 
 def plain_attention():
-    """torch's fused kernel has no second derivative, and loses the first at a masked query."""
+    """torch's own attention has no second derivative, and a wrong first one at a masked query."""
     if BACKEND != "torch":
         return contextlib.nullcontext()
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+    import torch
 
-    return sdpa_kernel(SDPBackend.MATH)
+    def attention(query, key, value, attn_mask=None, is_causal=False, scale=None):
+        scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+        if is_causal:
+            scores = scores.masked_fill(torch.ones_like(scores).tril() == 0, -torch.inf)
+        if attn_mask is not None:
+            scores = torch.where(attn_mask < -1e30, attn_mask, scores + attn_mask)
+        return scores.softmax(-1) @ value
+
+    return mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)

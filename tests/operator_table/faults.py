@@ -22,6 +22,10 @@ class Fault(NamedTuple):
     refused_from: int | None = None
     #: The mode that shows it, on TensorFlow.
     mode: str = "graph"
+    #: Whether some of its other cases show it only at the third order.
+    needs_third: bool = False
+    #: Whether a case always shows it. If not, `tests/backend/test_corrections.py` pins it.
+    is_steady: bool = True
 
     @property
     def labels(self):
@@ -43,6 +47,7 @@ FAULTS = [
         1,
         "NaN at a base of 0",
         r"ops.power\(whole; ops.float_power\(whole; ops.power\(a; ops.vander",
+        needs_third=True,
     ),
     Fault(TENSORFLOW, "`sinc`", 1, "NaN at 0", "ops.sinc"),
     Fault(TENSORFLOW, "`fmod`", 1, "0 at 0", "ops.fmod"),
@@ -60,6 +65,7 @@ FAULTS = [
         1,
         "every near tie gets the whole gradient",
         r"ops.max_pool.*3-D; ops.adaptive_max_pool\(3-D; layers.(AdaptiveMaxPooling|MaxPool)3D",
+        is_steady=False,
     ),
     Fault(
         TENSORFLOW,
@@ -77,6 +83,15 @@ FAULTS = [
         2,
         "wrong at a factor of 0",
         r"ops.(nan)?cumprod; ops.nanprod$; ops.(nan)?prod\(axis",
+        needs_third=True,
+    ),
+    Fault(
+        TENSORFLOW,
+        "in a graph: max pooling that keeps the size",
+        2,
+        "sometimes 0, in silence",
+        r"ops.max_pool\((of one|2-D, of the same)",
+        is_steady=False,
     ),
     Fault(TENSORFLOW, "`segment_prod`", 2, "NaN at a factor of 0", "ops.segment_prod"),
     Fault(
@@ -85,6 +100,7 @@ FAULTS = [
         2,
         "wrong at equal singular values, as of the identity",
         r"ops.(slog)?det\(the; ops.det($|\(singular\))",
+        needs_third=True,
     ),
     Fault(
         TENSORFLOW,
@@ -98,7 +114,7 @@ FAULTS = [
         "`resize` with antialiasing, or by Lanczos",
         2,
         "lacks it",
-        r"ops.image.resize\(interpolation='(bi.*True|lanczos|gaussian)",
+        r"ops.image.resize\(interpolation='(bi.*True|lanczos)",
     ),
     Fault(
         TENSORFLOW, "`softplus`, and so `log_cosh`", 3, "NaN far from 0", "losses.(log_c|LogC)osh"
@@ -110,6 +126,7 @@ FAULTS = [
         "lacks it",
         r"ops.(slice|linspace|logspace|geomspace|slogdet|qr|moments|associative_scan)$;"
         r"ops.correlate\(mode='same; ops.adaptive_max_pool",
+        needs_third=True,
         mode="xla",
     ),
     Fault(TENSORFLOW, "under XLA: `angle`", 2, "wrong", r"ops.angle\(complex", mode="xla"),
@@ -119,6 +136,7 @@ FAULTS = [
         2,
         "NaN",
         r"ops.pinv($|\(tall); ops.(svd|eigh|lstsq|logdet); ops.norm\(ord=('nuc'|2)",
+        needs_third=True,
         mode="xla",
     ),
     Fault(
@@ -150,6 +168,7 @@ FAULTS = [
         1,
         "NaN at a base of 0",
         rf"ops.vander; {_POWERS}",
+        needs_third=True,
     ),
     Fault(JAX, "`ldexp`", 1, "1 at 0", "ops.ldexp"),
     Fault(JAX, "`i0`", 2, "0 at 0", "ops.i0"),

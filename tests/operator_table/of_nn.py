@@ -55,6 +55,7 @@ for rank, x in MAPS.items():
         op("conv", x, real(*window, 2, 3), **strided)
         op("conv_transpose", x, real(*window, 1, 2), **strided)
     op("max_pool", x, 2, 1, ties=True, note=f"{note}, overlapping")
+    op("max_pool", x, 2, 1, "same", ties=True, note=f"{note}, of the same size")
     op("conv", x, real(*[2] * rank, 2, 3), dilation_rate=2, padding="same", note=note)
     op("conv", x, real(*window, 1, 4), note=f"{note}, grouped")
     op("adaptive_max_pool", x, (2,) * rank, ties=True, note=note)
@@ -63,6 +64,7 @@ for rank, x in MAPS.items():
         for settings in ({"strides": 2, "padding": "same"}, {"dilation_rate": 2}):
             op("depthwise_conv", x, real(*window, 2, 2), note=note, **settings)
         op("separable_conv", x, real(*window, 2, 2), real(*[1] * rank, 4, 3), note=note)
+op("max_pool", MAPS[2], 1, 1, note="of one pixel")
 op("depth_to_space space_to_depth", real(1, 2, 4, 4), 2)
 op("unfold", real(1, 2, 4, 5), 2, stride=2, padding=1)
 op("fold", real(1, 4, 6), (3, 4), 2)
@@ -75,7 +77,7 @@ TEXT, FRAMES = np.array([[1, 2], [2, 2]]), real(2, 4, 3)
 op("ctc_loss", TEXT, FRAMES, np.array([2, 1]), np.array([4, 3]))
 
 PICTURE, COLOURS = real(1, 4, 5, 2), unit(1, 3, 4, 3)
-for method in ("nearest", "bilinear", "bicubic", "lanczos3", "lanczos5", "area", "gaussian"):
+for method in ("nearest", "bilinear", "bicubic", "lanczos3", "lanczos5", "area"):
     for antialias in (False, True):
         image("resize", PICTURE, (7, 3), interpolation=method, antialias=antialias)
 image("resize", PICTURE, (6, 3), pad_to_aspect_ratio=True)

@@ -67,6 +67,7 @@ if Keras cannot compute even its value there.
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
+- The third derivative of a `GRU` fails to compile under TensorFlow's XLA, with XLA's own error.
 - Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and
   `keras.ops.custom_gradient` hold there. A float power of 0 in a loop can still give NaN, as can
   JAX's `det` of a matrix whose rank is short by two or more.
@@ -104,8 +105,9 @@ def _counts(results):
     for (run, mode), title in _RUNS.items():
         found = [modes[mode]["orders"] for label, modes in results[run].items() if label in CASES]
         counts = collections.Counter(min(orders, key=_OUTCOMES.index) for orders in found)
-        rows.append([title, *(sum(map(counts.__getitem__, each)) for each in _COLUMNS.values())])
-    return _table(["cases", *_COLUMNS], rows, "--:")
+        sums = [sum(counts[outcome] for outcome in each) for each in _COLUMNS.values()]
+        rows.append([title, len(found), *sums])
+    return _table(["mode", "cases run", *_COLUMNS], rows, "--:")
 
 
 def write_page(results):

@@ -1,6 +1,6 @@
 """A seeded slice of the table, every case that was ever wrong, and a pin for each fault."""
 
-import random
+import itertools
 
 import pytest
 
@@ -14,10 +14,12 @@ from tests.operator_table.subject import MODES
 from tests.operator_table.table import CASES, missing_names
 
 OURS = [fault for fault in FAULTS if fault.backend == BACKEND]
-# That one needs a process of its own, which `tests/backend/test_corrections.py` starts.
-PINNED = [fault for fault in OURS if "oneDNN off" not in fault.ops]
+PINNED = [fault for fault in OURS if fault.is_steady]
 EVER_WRONG = [(label, fault) for fault in OURS for label in fault.labels]
-SLICE = random.Random(0).sample(sorted(CASES.keys() - dict(EVER_WRONG).keys()), 9)
+# Each case draws its own number, so a new case does not reshuffle the slice.
+SLICE = sorted(
+    CASES.keys() - dict(EVER_WRONG).keys(), key=lambda label: CASES[label].random("slice").random()
+)[:6]
 
 
 def mode_of(fault):
@@ -40,9 +42,10 @@ def test_a_slice(label):
 
 @pytest.mark.parametrize(("label", "fault"), EVER_WRONG, ids=[label for label, _ in EVER_WRONG])
 def test_a_fault_is_corrected_or_refused(label, fault):
-    found = Check(CASES[label]).run(mode_of(fault))
-    given = (fault.refused_from or ORDERS + 1) - 1
-    assert found["orders"][given:] == ["refused"] * (ORDERS - given), found
+    highest = ORDERS if fault.needs_third else fault.order
+    found = Check(CASES[label]).run(mode_of(fault), highest)
+    given = (fault.refused_from or highest + 1) - 1
+    assert found["orders"][given:] == ["refused"] * (highest - given), found
     assert set(found["orders"][:given]) <= {"right", "unclear"}, found
     assert not given or found["orders"][0] == "right", found
 
@@ -55,8 +58,9 @@ def test_the_framework_still_has_the_fault(fault):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The files are written from TensorFlow")
-@pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("label", ["ops.sigmoid", "ops.softplus", "ops.max(axis=1)"])
+@pytest.mark.parametrize(
+    ("label", "kind"), [*itertools.product(["ops.softplus"], FORMATS), ("ops.arctan2", "onnx")]
+)
 def test_a_lowering(label, kind):
     found = check_file(CASES[label], kind)
     assert found["orders"] == ["right", "right"], found

@@ -82,6 +82,7 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
     "ScaleAndTranslateGrad": image_gradients.scaling_again,
     **_each("ImageProjectiveTransformV2 ImageProjectiveTransformV3", image_gradients.warp),
     "MaxPool3D": image_gradients.max_pool_3d,
+    "MaxPoolGrad": image_gradients.max_pool_again,
     **_each("Bincount DenseBincount", gradients.bincount),
     "Cumprod": gradients.cumulative_product,
     **_each("MatrixDeterminant LogMatrixDeterminant", gradients.determinant),

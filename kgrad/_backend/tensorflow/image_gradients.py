@@ -112,3 +112,17 @@ def max_pool_3d(original: Any, op: tf.Operation, upstream: Tensor) -> Tensor:
         return tf.reshape(stacks, ops.shape(upstream))
 
     return through(pooled, op.inputs[:1], upstream)[0]
+
+
+def max_pool_again(original: Any, op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:
+    """The gradient of the gradient of a max pooling.
+
+    If the pooling keeps the size, the kernel clears its upstream to make room for the result,
+    unless a later op still needs that upstream. So one is made to.
+    """
+    *others, result = original(op, upstream)
+    if result.shape.is_compatible_with(upstream.shape):
+        rows = [tf.reshape(each, [ops.shape(each)[0], -1]) for each in (result, upstream)]
+        shape = ops.shape(result)
+        result = tf.reshape(tf.concat(rows, 1)[:, : math.prod(shape[1:])], shape)
+    return [*others, result]

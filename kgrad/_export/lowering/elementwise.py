@@ -1,6 +1,7 @@
 """Lowerings of the operators that act on each entry alone."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -74,6 +75,14 @@ def _sign_bit(node: Node) -> Tensor | None:
     return tf.cast((x < 0) | (1 / x < 0), "int32") * _SIGN_BIT
 
 
+def _angle(node: Node) -> Tensor:
+    """Lower `Atan2` with TensorFlow's values at the signed zeros, which `tf2onnx` does not keep."""
+    y, x = node.inputs
+    on_axis = tf.cast((x < 0) | (1 / x < 0), x.dtype) * math.pi
+    angle = tf.where(tf.equal(y, 0), on_axis, node.copy([tf.abs(y), x])[0])
+    return tf.where((y < 0) | (1 / y < 0), -angle, angle)
+
+
 def _leaky_slope(node: Node) -> Tensor:
     return tf.where(node[1] > 0, node[0], node[0] * node.setting("alpha"))
 
@@ -126,6 +135,7 @@ def _of_inputs(formula: Callable[..., Tensor]) -> Callable[[Node], Tensor]:
 
 LOWERINGS = {name: _of_inputs(formula) for name, formula in _FORMULAS.items()}
 LOWERINGS |= {
+    "Atan2": _angle,
     "BitwiseAnd": _sign_bit,
     "LeakyReluGrad": _leaky_slope,
     "AddV2": _add,
