@@ -125,6 +125,12 @@ class Regularized(ReadsRawData):
         with self._kgrad_step():
             return super().test_step(*args)
 
+    def make_train_function(self, force: bool = False) -> None:
+        before = getattr(self, "train_function", None)
+        super().make_train_function(force)
+        if (made := getattr(self, "train_function", None)) is not before:
+            self.train_function = native.keeping_weights(self, made)
+
     def export(self, *args: Any, **kwargs: Any) -> None:
         """Export the inner model."""
         self.model.export(*args, **kwargs)

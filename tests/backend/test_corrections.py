@@ -70,16 +70,15 @@ def test_fit_refuses_a_penalty_through_an_op_that_lacks_the_second_order(mode):
         lengths = ops.ones(2, "int32")
         return ops.ctc_loss(lengths[:, None], frames, lengths, 3 * lengths)[:, None]
 
-    function, order = {
-        "tensorflow": (lambda h: ops.gammainc(ops.exp(h[:, 0]), ops.exp(h[:, 1])), "2"),
-        "jax": (lambda h: ops.gammainc(ops.exp(h[:, 0]), ops.exp(h[:, 1])), "2"),
-        "torch": (ctc, "2"),
-    }[BACKEND]
+    def gamma(h):
+        return ops.gammainc(ops.exp(h[:, 0]), ops.exp(h[:, 1]))
+
+    function = ctc if BACKEND == "torch" else gamma
     net = keras.Sequential([layers.Dense(2), Applied(function)])
     x = normal(2, 3, 2)
     y = to_numpy(net(x))
     before = net.get_weights()
-    with pytest.raises(ValueError, match=f"(?i)(ctc_loss|igamma).*no derivative of order {order}"):
+    with pytest.raises(ValueError, match="(?i)(ctc_loss|igamma).*no derivative of order 2"):
         sgd_step(kgrad.Regularized(net, [kgrad.GradientPenalty(1.0)]), x, y, **MODES[mode])
     close(net.get_weights(), before)
 

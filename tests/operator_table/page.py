@@ -68,6 +68,8 @@ if Keras cannot compute even its value there.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
 - The third derivative of a `GRU` fails to compile under TensorFlow's XLA, with XLA's own error.
+- On JAX, Keras leaves a model without its weights after any error in `fit`. `Regularized` puts
+  them back after a refusal, but a model around `Derivatives` cannot. Try such a model on a copy.
 - Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and
   `keras.ops.custom_gradient` hold there. A float power of 0 in a loop can still give NaN, as can
   JAX's `det` of a matrix whose rank is short by two or more.
