@@ -26,6 +26,9 @@ _REORDERING = {
 # A change must move by this share of a map's axis, when it moves from one half of the input's axis
 # to the other.
 _SMALLEST_SHIFT = 0.05
+# Where each place sees the whole input, a change moves a little at random. So other axes than the
+# usual ones need this much.
+_SMALLEST_OTHER_SHIFT = 0.2
 
 
 class FeatureMap(NamedTuple):
@@ -89,7 +92,10 @@ def aligned(analysis: Analysis, features: FeatureMap, output: TensorFunction) ->
 
     choices = itertools.permutations(candidates, len(spatial))
     best = max(choices, key=lambda axes: sum(sizes(axes)), default=())
-    if min(sizes(best), default=0) < _SMALLEST_SHIFT:
+    if min(sizes(best), default=0) < _SMALLEST_OTHER_SHIFT:
+        usual = [shifts.get(features.axes[at - 1], np.zeros(len(spatial))) for at in spatial]
+        if spatial and all(shift[at] >= _SMALLEST_SHIFT for at, shift in enumerate(usual)):
+            return features
         warnings.warn(
             f"The places of '{features.wrt}' were not seen to follow those of the input, so the "
             f"map is laid over its axes {list(features.axes)}. Name an earlier layer with `wrt`.",
