@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest import mock
 
 # Before any framework loads: quiet logs, no window, and two CPU devices to distribute over.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -21,6 +22,19 @@ if keras.config.backend() == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+
+if keras.config.backend() == "jax":
+    import jax
+
+    # These halve the time to compile a tiny program. An XLA that does not know a flag ends the
+    # process, so they are set only while this release of JAX reads them, and hidden from TensorFlow.
+    if jax.__version__.startswith("0.10."):
+        flags = (
+            " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+            " --xla_llvm_disable_expensive_passes=true"
+        )
+        with mock.patch.dict(os.environ, XLA_FLAGS=os.environ["XLA_FLAGS"] + flags):
+            jax.jit(lambda x: x + 1)(0)
 
 # Tracing allocates so much that the collector would keep walking the frameworks' own objects.
 gc.freeze()
