@@ -27,7 +27,7 @@ if keras.config.backend() == "jax":
     import jax
 
     # These halve the time to compile a tiny program. An XLA that does not know a flag ends the
-    # process, so they are set only while this release of JAX reads them, and hidden from TensorFlow.
+    # process, so they are set only while this release of JAX reads them, and TensorFlow never does.
     if jax.__version__.startswith("0.10."):
         flags = (
             " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"

@@ -211,7 +211,7 @@ FAULTS = [
         r"ops.(float_)?power($|\(whole)",
     ),
     Fault(TORCH, "`sinc`", 2, "NaN at 0", "ops.sinc"),
-    Fault(TORCH, "`logaddexp`", 2, "NaN far from a tie", "ops.logaddexp$"),
+    Fault(TORCH, "`logaddexp`, `logaddexp2`", 2, "NaN far from a tie", "ops.logaddexp2?$"),
     Fault(TORCH, "`hard_sigmoid`", 2, "lacks it", "(ops|activations).hard_sigmoid"),
     Fault(TORCH, "attention", 2, "lacks it", r"ops.dot_product_attention\(is_causal"),
     Fault(

@@ -114,7 +114,9 @@ for names, settings in {
 }.items():
     layers(names, PHOTOS, seed=1, call=TRAINING, **settings)
 for names, settings in {
-    """RandomBrightness RandomColorDegeneration RandomContrast RandomElasticTransform RandomErasing
+    # A larger change would put some pixel at the kink of the clipping.
+    "RandomBrightness": {"factor": 0.05},
+    """RandomColorDegeneration RandomContrast RandomElasticTransform RandomErasing
     RandomGaussianBlur RandomInvert RandomSaturation""": {"factor": 0.6},
     "RandomColorJitter": {"brightness_factor": 0.1, "contrast_factor": 0.2},
     "Solarization": {"addition_factor": 0.1, "threshold_factor": 0.5},

@@ -212,7 +212,8 @@ def _refused(where: Tensor, gradient: Tensor, op: str, order: int) -> Tensor:
     message = str(missing_derivative(op, order))
     checks = [] if flags.unchecked else [tf.Assert(~tf.reduce_any(where), [message])]
     with tf.control_dependencies(checks):
-        return tf.where(where, tf.cast(np.nan, gradient.dtype), gradient)
+        # As a factor, the NaN also reaches every higher derivative.
+        return gradient * tf.cast(tf.where(where, np.nan, 1.0), gradient.dtype)
 
 
 def fake_quantized(_: Any, op: tf.Operation, upstream: Tensor) -> list[Tensor | None]:

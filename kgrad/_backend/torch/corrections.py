@@ -28,6 +28,7 @@ from kgrad._backend.torch.identity import Identity, attach, limited
 
 # Keras masks a score by adding a number below this one, beside which the score is lost.
 _MASKED = -1e30
+_LN2 = math.log(2)
 
 
 class _Thread(threading.local):
@@ -188,6 +189,7 @@ _OF_HIGHER_ORDERS: dict[Any, Callable[..., Any]] = {
     functional.ctc_loss: _ctc_loss,
     **dict.fromkeys((torch.det, torch.linalg.det), _det),
     torch.logaddexp: _logaddexp,
+    torch.logaddexp2: lambda _, input, other: _logaddexp(_, input * _LN2, other * _LN2) / _LN2,
     **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
     torch.Tensor.scatter_reduce: _scatter_reduce,
     torch.sinc: lambda _, x: forms.sinc(x),
