@@ -74,6 +74,11 @@ class Snapshot:
         """The innermost parts in which the two tokens differ."""
         return set(_differences(earlier.token, self.token, ()))
 
+    def tensors(self) -> list[Any]:
+        """The variables and tensors that were seen. The token does not hold their values."""
+        seen = (value for _, value in self._seen.values())
+        return [each for each in seen if isinstance(each, keras.Variable) or ops.is_tensor(each)]
+
     def _walk(self, value: Any) -> Hashable:
         if isinstance(value, _PLAIN):
             return value

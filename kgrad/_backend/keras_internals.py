@@ -1,5 +1,6 @@
 """Undocumented Keras behaviour that kgrad relies on; `tests/backend` pins it."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -17,6 +18,8 @@ Result = TypeVar("Result")
 UNFUSED = {"use_cudnn": False, "_flash_attention": False}
 #: The method by which `Layer.losses` gets the terms of the weights' regularizers.
 REGULARIZATION_LOSSES = "_get_regularization_losses"
+#: Where, on TensorFlow, a sigmoid or softmax leaves its argument for a cross-entropy to find.
+LOGITS = "_keras_logits"
 #: Set by `keras.RematScope`.
 REMAT_MODE = "_remat_mode"
 
@@ -52,6 +55,10 @@ class Scope(keras.StatelessScope):
         self.state_mapping.update((id(variable), value) for variable, value in values)
         #: Every variable that was read, by id, in the order of first reading.
         self.reads: dict[int, keras.Variable] = {}
+        #: A scope, perhaps closed by now, that is asked for a weight before the enclosing one.
+        self.earlier: keras.StatelessScope | None = None
+        #: How often each variable was assigned, by id.
+        self.assignments: collections.Counter[int] = collections.Counter()
         self._assigned: dict[int, keras.Variable] = {}
         self._loss_owners: dict[int, keras.Layer] = {}
 
@@ -62,12 +69,15 @@ class Scope(keras.StatelessScope):
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         self.reads.setdefault(id(variable), variable)
         value = self.state_mapping.get(id(variable))
+        if value is None and self.earlier is not None and not is_seed_state(variable):
+            value = self.earlier.get_current_value(variable)
         if value is None and self.original_scope is not None:
             return self.original_scope.get_current_value(variable)
         return value
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         self._assigned[id(update[0])] = update[0]
+        self.assignments[id(update[0])] += 1
         super().add_update(update)
 
     def add_loss(self, loss: Tensor) -> None:
@@ -114,6 +124,11 @@ def call_without_node(layer: keras.Layer, call: Callable[[], Any]) -> Any:
     result = call()
     del layer._inbound_nodes[count:]
     return result
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    """Whether it is the pair of seed and counter that a `SeedGenerator` assigns at each draw."""
+    return variable.name == "seed_generator_state"
 
 
 def stored_value(variable: keras.Variable) -> Tensor | None:
@@ -198,6 +213,24 @@ def shallow_copy(loss: keras.Loss) -> keras.Loss:
     return twin
 
 
+def from_logits(loss: keras.Loss) -> keras.Loss:
+    """A copy of a stock cross-entropy that takes logits."""
+    twin = shallow_copy(loss)
+    vars(twin)["_fn_kwargs"] = {**loss._fn_kwargs, "from_logits": True}
+    return twin
+
+
+def schedule_of(optimizer: keras.Optimizer) -> Callable[[Tensor], Tensor] | None:
+    """The optimizer's learning rate as a function of its `steps_taken`, if it is one."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def steps_taken(optimizer: keras.Optimizer) -> int:
+    """Unlike `iterations`, this also counts the steps that only accumulate gradients."""
+    return int(getattr(optimizer, "inner_optimizer", optimizer)._iterations.numpy())
+
+
 def compiled_loss(model: keras.Layer) -> keras.Loss | None:
     """The object that `compile` made of `loss` and `loss_weights`."""
     return getattr(model, "_compile_loss", None)
@@ -206,6 +239,31 @@ def compiled_loss(model: keras.Layer) -> keras.Loss | None:
 def compiled_loss_arguments(compiled: keras.Loss) -> tuple[Any, Any]:
     """The `loss` and `loss_weights` that `compile` was given."""
     return compiled._user_loss, compiled._user_loss_weights
+
+
+@contextlib.contextmanager
+def resumed_epoch(model: keras.Model) -> Iterator[Callable[[], int]]:
+    """Gives a function for the epoch that `BackupAndRestore` has restored within this context."""
+    before, model._initial_epoch = model._initial_epoch, None
+    try:
+        yield lambda: model._initial_epoch or 0
+    finally:
+        model._initial_epoch = before
+
+
+@contextlib.contextmanager
+def undivided(model: keras.Model, batch: Any) -> Iterator[None]:
+    """Lets `test_on_batch` take a number of rows that the devices cannot share evenly."""
+    distribution = keras.distribution.distribution()
+    if distribution is not None:
+        # What is made here outlives the context, so it must still be laid out over the devices.
+        model._symbolic_build(data_batch=batch)
+        model.make_test_function()
+    keras.distribution.set_distribution(None)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(distribution)
 
 
 def outside_any_trace(action: Callable[[], Result]) -> Result:
@@ -227,6 +285,14 @@ def float64_is_honoured() -> bool:
     if keras.backend.result_type("float64", "float64") != "float64":
         return False
     return "float64" in str(keras.ops.add(*[keras.ops.ones((), "float64")] * 2).dtype)
+
+
+def float64_advice() -> str:
+    """How to get float64 on JAX and torch with this Keras. It ends a sentence."""
+    setting = "`keras.config.set_x64_mode('explicit_x64')` before building the model"
+    if hasattr(keras.config, "set_x64_mode"):
+        return f"call {setting}"
+    return f"use the TensorFlow back end, or upgrade to Keras 3.16 and call {setting}"
 
 
 def backend_ops(name: str) -> Any:

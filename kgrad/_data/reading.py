@@ -4,11 +4,14 @@ import keras
 import numpy as np
 from keras import tree
 
+from kgrad._backend import NAME
 from kgrad._core.structures import describe
 from kgrad._core.types import Data, Structure
 from kgrad._data.arrays import as_arrays
 from kgrad._data.frames import Labels, is_pandas
-from kgrad._structure.inputs import declared_inputs
+from kgrad._data.preprocessing import for_inputs
+from kgrad._structure.inputs import declarations, declared_inputs
+from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.tasks import task_of, tokenizer_of
 
 
@@ -27,7 +30,18 @@ def read_batch(
     if tokenizes(model, x, preprocess):
         x, y, sample_weight = _tokenized(model, x, y, sample_weight)
     y, sample_weight = (as_arrays(None, each, lazy=lazy) for each in (y, sample_weight))
-    return as_arrays(model, x, lazy=lazy), y, sample_weight
+    x = as_arrays(model, x, lazy=lazy)
+    _require_no_strings(model, x)
+    return x, y, sample_weight
+
+
+def as_in_step(model: keras.Layer, data: Structure, preprocess: bool | None) -> Structure:
+    """The arrays `(x, y, sample_weight)` as a step of `fit` gets them, after preprocessing."""
+    # A wrapper such as `Regularized` preprocesses them in its own step.
+    if unwrap(model) is not model or for_inputs(model, data[0], preprocess) is model:
+        return data
+    ready = model.preprocess_samples(data[0].astype("float32"), *data[1:])
+    return as_arrays(None, keras.utils.unpack_x_y_sample_weight(ready))
 
 
 def is_text(x: Data) -> bool:
@@ -64,6 +78,17 @@ def tokenizes(model: keras.Layer, x: Data, preprocess: bool | None) -> bool:
             "`preprocessor`. Received: strings"
         )
     return False
+
+
+def _require_no_strings(model: keras.Layer, x: Structure) -> None:
+    if NAME == "tensorflow" or not any(map(is_text, tree.flatten(x))):
+        return
+    if any(spec is None or spec.dtype == "string" for spec in declarations(model, x)):
+        raise ValueError(
+            f"The {NAME} back end has no tensors of strings, so model '{model.name}' must take "
+            "numbers. Look the words up beforehand and pass their ids to a model without that "
+            "layer, or use KERAS_BACKEND=tensorflow. Received: strings"
+        )
 
 
 def _tokenized(

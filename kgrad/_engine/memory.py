@@ -37,7 +37,7 @@ def require_room(what: str, rows: int, numbers_per_row: int, remedy: str = _SMAL
 
 
 def require_bytes(subject: str, needed: int, remedy: str) -> None:
-    total = _total_memory() if needed > _ALWAYS_FITS else None
+    total = total_memory() if needed > _ALWAYS_FITS else None
     if total is not None and needed > total:
         raise ResultTooLargeError(
             f"{subject} needs {needed / 2**30:,.1f} GiB, but this machine has "
@@ -45,7 +45,7 @@ def require_bytes(subject: str, needed: int, remedy: str) -> None:
         )
 
 
-def _total_memory() -> int | None:
+def total_memory() -> int | None:
     limits = []
     with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no `sysconf`.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

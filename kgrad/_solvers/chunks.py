@@ -1,35 +1,23 @@
-"""The data of `minimize`, in parts whose losses add up to that of all rows as one batch."""
+"""The data of `minimize`, whole and in parts."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
 
 import keras
 import numpy as np
-from keras import ops
 
-from kgrad._analysis.analysis import analyse_tensors
 from kgrad._analysis.integers import data_dtypes
-from kgrad._analysis.probes import attempt, dry_run
-from kgrad._analysis.sums import share_candidates, term_kinds
-from kgrad._analysis.verdicts import Rows
-from kgrad._backend import Tensor
-from kgrad._backend.keras_internals import Scope, compiled_loss, compiled_loss_terms
-from kgrad._core.state import run_program
+from kgrad._analysis.probes import dry_run
 from kgrad._core.structures import describe, floats_of, map_present, present_leaves
-from kgrad._core.types import Data, Shape, Structure, TensorFunction
+from kgrad._core.types import Data, Shape, Structure
 from kgrad._data.arrays import cast_inputs, narrowed
-from kgrad._data.reading import read_batch
+from kgrad._data.reading import as_in_step, read_batch
 from kgrad._data.rows import join_rows, slice_rows
 from kgrad._data.streams import is_stream
-from kgrad._engine.loop import program_for
 from kgrad._engine.query import Batch
 from kgrad._engine.source import Source
-from kgrad._function.loss import DataLoss, fraction_of, total_loss
-from kgrad._function.model_function import ModelFunction
-from kgrad._function.selection import Selection
 from kgrad._structure.inputs import check_shapes, float_dtype
-from kgrad._structure.layer_tree import require_layer
+from kgrad._structure.layer_tree import unwrap
+from kgrad._structure.tasks import preprocessor_of, setting_for, tokenizer_of
 
 
 def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Batch:
@@ -37,10 +25,15 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
 
     The arrays may differ in their number of rows.
     """
+    task = unwrap(model)
+    # Here the setting matters only for text, which is tokenised as it is read.
+    reader, preprocess = (task, setting_for(model, None)) if tokenizer_of(task) else (model, False)
     if is_stream(x):
-        x, targets = join_rows(Source(model, x, targets=(y, sample_weight)).read_whole())
+        source = Source(reader, x, preprocess=preprocess, targets=(y, sample_weight))
+        x, targets = join_rows(source.read_whole())
     else:
-        x, *targets = read_batch(model, x, y, sample_weight, preprocess=False)
+        x, *targets = read_batch(reader, x, y, sample_weight, preprocess=preprocess)
+    x, *targets = as_in_step(model, (x, *targets), preprocess=True)
     if targets[0] is None and model.loss is not None:
         raise ValueError("The compiled loss needs targets: pass `y`. Received: y=None")
     if not all(leaf.ndim and len(leaf) for leaf in present_leaves([x, targets])):
@@ -48,7 +41,8 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
             "Each array must have at least one row on its first axis. Received: "
             f"x={describe(x)}, y={describe(targets[0])}, sample_weight={describe(targets[1])}"
         )
-    check_shapes(model, x)
+    if preprocessor_of(task) is None:
+        check_shapes(model, x)
     x = cast_inputs(x, data_dtypes(model, slice_rows(x, 0, 2)))
     return Batch(x, argument=narrowed(tuple(targets), float_dtype(model)))
 
@@ -89,60 +83,3 @@ def output_shapes(model: keras.Model, x: Structure) -> list[Shape]:
     shapes: list[Shape] = []
     dry_run(lambda x: shapes.extend(tuple(y.shape) for y in floats_of(model(x, training=False))), x)
     return shapes
-
-
-@dataclasses.dataclass(frozen=True)
-class LossTerms:
-    """The loss of a batch, as terms that are each a sum or a mean over some of its rows."""
-
-    model: keras.Model
-
-    def __call__(self, batch: Batch, edit: TensorFunction = lambda y: y) -> tuple[Tensor, Tensor]:
-        """The values of the terms, and the denominators of those that the compiled loss has."""
-        model, seen, (y, sample_weight) = self.model, [], batch.argument
-
-        def noting(outputs: Structure) -> Structure:
-            seen.append(edit(outputs))
-            return seen[0]
-
-        total = total_loss(model, batch.x, y, sample_weight, training=False, edit=noting)
-        one, terms, counts = ops.ones_like(total), [], []
-        if model.loss is not None:
-            for term in compiled_loss_terms(compiled_loss(model), y, seen[0], sample_weight):
-                values, count = fraction_of(term)
-                counts.append(one if count is None else ops.cast(ops.sum(count), one.dtype))
-                terms.append(ops.divide_no_nan(ops.cast(ops.sum(values), one.dtype), counts[-1]))
-        terms += [ops.cast(ops.sum(each), one.dtype) for each in model.losses]
-        terms.append(total - sum(terms))  # Penalties, and what a model's own `compute_loss` adds.
-        return ops.stack(terms), ops.stack(counts + [one] * (len(terms) - len(counts)))
-
-    def shares(self, whole: Batch, chunks: Sequence[Batch]) -> np.ndarray:
-        """The weight of each term of each chunk in the loss of all rows, `(chunks, terms)`."""
-        model, program = self.model, program_for(self.model)
-
-        def terms(batch: Batch) -> Structure:
-            # Weight regularizers read their weights from the innermost scope's own mapping.
-            with Scope((each, each.value) for each in model.trainable_weights):
-                return self(batch)
-
-        # The loss must also keep the rows apart for labels that no sample of these has.
-        has_loss = model.loss is not None
-        loss = DataLoss.of(model).on(None, *whole.argument) if has_loss else None
-        rows = loss and attempt(lambda: loss.rows(_function_of(model, whole.x)).value)
-        kinds = (
-            None if rows is Rows.COUPLED else term_kinds(terms, model.variables, whole, len(chunks))
-        )
-        if kinds is None:
-            raise ValueError(
-                f"The loss of model '{model.name}' is not made of sums and means over rows, so "
-                "it cannot be put together from batches. Leave `batch_size` out."
-            )
-        counts = np.array(
-            [run_program(program, terms, model.variables, e)[1] for e in chunks], float
-        )
-        return share_candidates(whole, chunks, counts)[kinds, :, range(len(kinds))].T
-
-
-def _function_of(model: keras.Model, x: Structure) -> ModelFunction:
-    """The model as a function of the arrays `x`, which may differ in their number of rows."""
-    return ModelFunction.of(model, analyse_tensors(require_layer(model), x), Selection(), True)

@@ -45,7 +45,7 @@ class OutputJacobian:
                 f"The outputs of model '{objective.model.name}' are not each of one row of its "
                 f"inputs, so every iteration takes {len(self._matrix):,} backward passes. Give "
                 "each set of points an input and an output of its own, or use `method='lbfgs'`.",
-                stacklevel=4,
+                stacklevel=7,
             )
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:

@@ -1,25 +1,50 @@
 """SciPy's L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995)."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from kgrad._engine.memory import ResultTooLargeError, total_memory
 from kgrad._solvers.objective import CONVERGED, NOT_FINITE, Objective
 
 # The tolerances are off: below a loss of 1, SciPy's are absolute.
-_OPTIONS = {"maxcor": 100, "ftol": 0, "gtol": 0, "maxiter": 2**30, "maxfun": 2**30, "maxls": 40}
+_OPTIONS = {"ftol": 0, "gtol": 0, "maxiter": 2**30, "maxfun": 2**30, "maxls": 40}
 _SHORTEST_FIRST_STEP = 1e-6
+_LONGEST_HISTORY, _SHORTEST_HISTORY = 100, 3
+# SciPy counts its workspace in 32 bits. Beside two vectors for each step of the history, it holds
+# five more and a few small matrices.
+_WORKSPACE, _FURTHER_VECTORS = 2**31 - 2**20, 5
+# The copies of the weights that SciPy and kgrad hold outside that workspace.
+_COPIES = 15
 
 
 class _NotFinite(Exception):
     pass
 
 
+def history_for(size: int) -> int:
+    """How many steps to remember for `size` weights, within SciPy's limit and half the memory."""
+    memory = total_memory() or sys.maxsize
+    vectors = min(_WORKSPACE // size, memory // (16 * size) - _COPIES)
+    steps = min(_LONGEST_HISTORY, (vectors - _FURTHER_VECTORS) // 2)
+    if steps < _SHORTEST_HISTORY:
+        raise ResultTooLargeError(
+            f"L-BFGS on {size:,} weights has no room to remember {_SHORTEST_HISTORY} steps, in "
+            "SciPy's workspace or in half of this machine's memory. Freeze some layers, or use "
+            "`fit`."
+        )
+    return steps
+
+
 class Lbfgs:
     def __init__(self, objective: Objective, _: int | None) -> None:
-        self._objective = objective
-        objective(objective.best)
+        self._objective, self._history = objective, history_for(len(objective.best))
+        self.restart()
+
+    def restart(self) -> None:
+        self._objective(self._objective.best)
 
     def solve(self, after_iteration: Callable[[], None]) -> str:
         """Starts afresh from the best weights for as long as that helps. Returns why it stopped."""
@@ -29,13 +54,35 @@ class Lbfgs:
             with contextlib.suppress(_NotFinite):
                 self._descend(first_step, after_iteration)
                 if self._objective.lowest == before:
-                    return CONVERGED
+                    if (length := self._long_step()) is None:
+                        return CONVERGED
+                    first_step = max(first_step, length)
+                    after_iteration()
                 continue
             if self._objective.lowest < before:
                 after_iteration()
             else:
                 first_step /= 10
         return NOT_FINITE
+
+    def _long_step(self) -> float | None:
+        """Take a step down the gradient that clearly lowers the loss, and return its length.
+
+        The line search gives up if the gain of its first step is lost in the rounding of a large
+        loss. So this tries lengths that promise all of the loss, a tenth of it, and so on.
+        """
+        objective = self._objective
+        start = objective.best
+        loss, gradient = objective(start)
+        slope, rounding = np.linalg.norm(gradient), 4 * np.finfo(objective.dtype).eps
+        share = 1.0
+        while slope and loss and share > rounding:
+            length = share * abs(loss) / slope
+            objective(start - length * gradient / slope)
+            if objective.lowest < loss - rounding * abs(loss):
+                return float(length)
+            share /= 10
+        return None
 
     def _descend(self, first_step: float, after_iteration: Callable[[], None]) -> None:
         from scipy import optimize
@@ -55,5 +102,5 @@ class Lbfgs:
             jac=True,
             method="L-BFGS-B",
             callback=lambda _: after_iteration(),
-            options=_OPTIONS,
+            options={**_OPTIONS, "maxcor": self._history},
         )

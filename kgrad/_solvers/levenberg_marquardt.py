@@ -21,6 +21,12 @@ _Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class LevenbergMarquardt:
     def __init__(self, objective: Objective, batch_size: int | None) -> None:
         self._objective, self._squares = objective, Squares(objective)
+        self._batch_size, self._wanted = batch_size, np.zeros(0, bool)
+        self.restart()
+
+    def restart(self) -> None:
+        """Start from the objective's best weights, and assume nothing more of its loss."""
+        objective, before = self._objective, self._wanted
         self._point = self._squares.at(objective.best)
         self._wanted = self._squares.curvatures(self._point, check=True) > 0
         #: The Hessian of the terms that are not residuals, such as regularizers. It is a vector if
@@ -34,7 +40,8 @@ class LevenbergMarquardt:
             "Use `method='lbfgs'`, or fewer rows or weights",
         )
         self._learns = self._rest is None
-        self._jacobian = OutputJacobian(self._squares, self._wanted, batch_size)
+        if not np.array_equal(before, self._wanted):
+            self._jacobian = OutputJacobian(self._squares, self._wanted, self._batch_size)
 
     def solve(self, after_iteration: Callable[[], None]) -> str:
         """Iterate until the loss stops falling, and return the reason for stopping."""

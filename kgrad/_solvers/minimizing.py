@@ -11,14 +11,15 @@ from kgrad._data.streams import is_stream
 from kgrad._engine.question import Batching
 from kgrad._settings.arguments import require_count, require_names
 from kgrad._settings.extras import require_extra
-from kgrad._solvers.chunks import read_whole, require_rows_of_outputs, split
+from kgrad._solvers.chunks import read_whole
 from kgrad._solvers.lbfgs import Lbfgs
 from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
-from kgrad._solvers.objective import NOT_FINITE, Objective, Stop
-from kgrad._solvers.reporting import Reporter, evaluated
+from kgrad._solvers.objective import NOT_FINITE
+from kgrad._solvers.reporting import Reporter, require_suitable
+from kgrad._solvers.run import Run, Solver
 from kgrad._structure.layer_tree import require_honest_precision
 
-_METHODS: dict[str, type[Lbfgs | LevenbergMarquardt]] = {
+_METHODS: dict[str, type[Solver]] = {
     "lbfgs": Lbfgs,
     "levenberg_marquardt": LevenbergMarquardt,
 }
@@ -56,8 +57,8 @@ def minimize(
 
     Raises:
         ValueError: If a trainable weight has a constraint, the loss is not finite at the start, or
-            it does not suit `method` or `batch_size`.
-        MemoryError: If Levenberg-Marquardt's matrices would not fit in memory.
+            it does not suit `method` or `batch_size`; and for `SwapEMAWeights`.
+        MemoryError: If the method's matrices would not fit in memory.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -78,48 +79,22 @@ def minimize(
             f"Received: model={model!r}"
         )
     require_honest_precision(model)
-    whole = read_whole(model, x, y, sample_weight)
-    chunks, validation = split(whole, batching.batch_size), []
+    require_suitable(callbacks)
+    whole, held_out = read_whole(model, x, y, sample_weight), None
     if validation_data is not None:
         parts = (
             (validation_data, None, None)
             if is_stream(validation_data)
             else keras.utils.unpack_x_y_sample_weight(validation_data)
         )
-        validation = split(read_whole(model, *parts), batching.batch_size)
-    for batches in filter(None, (chunks, validation)):
-        require_rows_of_outputs(model, batches[0])
-        evaluated(model, batches[:1])  # Builds the model and its loss, and finds what does not fit.
-    _require_free_weights(model)
+        held_out = read_whole(model, *parts)
 
     # At the precision of TF32 both methods stall, at a loss that is many times too high.
     with native.full_precision():
-        objective = Objective(model, whole, chunks)
-        solver = _METHODS[method](objective, batching.batch_size)
-        reporter = Reporter(
-            objective,
-            validation,
-            callbacks,
-            max_iterations,
-            1 if verbose == "auto" else int(verbose),
-        )
-        reporter.begin()
-        try:
-            reason = solver.solve(reporter.after_iteration)
-        except Stop as stop:
-            reason = str(stop)
-        finally:
-            objective.assign_best()
+        run = Run(model, whole, held_out, _METHODS[method], batching.batch_size)
+        verbosity = 1 if verbose == "auto" else int(verbose)
+        reporter = Reporter(model, callbacks, max_iterations, verbosity)
+        done, reason = run(reporter, max_iterations)
     if reason == NOT_FINITE:
         warnings.warn(f"`minimize` stopped: {reason}.", RuntimeWarning, stacklevel=2)
-    return reporter.end(reason)
-
-
-def _require_free_weights(model: keras.Model) -> None:
-    if not model.trainable_weights:
-        raise ValueError(f"Model '{model.name}' has no trainable weights. Unfreeze some.")
-    if bound := [w.path for w in model.trainable_weights if w.constraint is not None]:
-        raise ValueError(
-            f"`minimize` cannot keep the constraints of {bound[:10]}. Build them into the layer, "
-            "as with a softplus for a positive weight, or use `fit`."
-        )
+    return reporter.end(done, reason)

@@ -2,7 +2,6 @@
 
 import math
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -14,7 +13,8 @@ from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.loop import program_for
 from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
-from kgrad._solvers.chunks import LossTerms
+from kgrad._solvers.evaluation import Evaluation
+from kgrad._solvers.terms import LossTerms
 from kgrad._structure.inputs import float_dtype
 from kgrad._structure.layer_tree import uses_dtype
 
@@ -22,23 +22,26 @@ CONVERGED = "no step lowers the loss any further"
 NOT_FINITE = "the loss or its gradient is not finite, however short the step"
 
 
-class Stop(Exception):
-    """Ends a solver from inside. Its message is the reason."""
-
-
 class Objective:
     """The loss and its gradient at any weights. The model's own change only in `assign_best`."""
 
-    def __init__(self, model: keras.Model, whole: Batch, chunks: list[Batch]) -> None:
-        self.model, self.chunks, self.weights = model, chunks, list(model.trainable_weights)
+    def __init__(self, data: Evaluation) -> None:
+        self.model, self.chunks, self._shares = data.model, data.chunks, data.shares
+        model = self.model
+        self.weights = list(model.trainable_weights)
         self.dtype, self._terms = float_dtype(model), LossTerms(model)
-        self._shares = self._terms.shares(whole, chunks) if len(chunks) > 1 else None
         self._program = program_for(model)
         #: Where each weight ends in the vector.
         self.ends = np.cumsum([math.prod(weight.shape) for weight in self.weights])
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         #: The weights with the lowest finite loss so far, and that loss.
-        self.best = np.concatenate([w.numpy().ravel() for w in self.weights], dtype="float64")
-        self.lowest = math.inf
+        self.best, self.lowest = self.present(), math.inf
+
+    def present(self) -> np.ndarray:
+        """The weights that the model holds."""
+        return np.concatenate([w.numpy().ravel() for w in self.weights], dtype="float64")
 
     def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and its gradient."""

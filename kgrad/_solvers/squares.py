@@ -41,6 +41,9 @@ class Squares:
         self.shapes = [output_shapes(objective.model, chunk.x) for chunk in objective.chunks]
         self._sizes = [sum(map(math.prod, shapes)) for shapes in self.shapes]
         self.size = sum(self._sizes)
+        # A change of the outputs must not be lost in the rounding of large targets.
+        targets = floats_of([chunk.argument[0] for chunk in objective.chunks])
+        self._unit = max([1.0, *(float(np.abs(np.nan_to_num(y)).max()) / 1e3 for y in targets)])
 
     def at(self, weights: np.ndarray) -> Point:
         point = self._evaluate(weights, np.zeros(self.size))
@@ -51,10 +54,12 @@ class Squares:
         """The loss's second derivative in each output."""
 
         def slopes(change: np.ndarray) -> np.ndarray:
-            return self._evaluate(point.weights, change).slopes
+            return self._evaluate(point.weights, self._unit * change).slopes / self._unit
 
         if not check:
-            return np.maximum(slopes(np.full(self.size, _FAR)) - point.slopes, 0) / _FAR
+            return (
+                np.maximum(slopes(np.full(self.size, _FAR)) - point.slopes / self._unit, 0) / _FAR
+            )
         if (found := constant_diagonal(slopes, self.size)) is None:
             raise _not_squares(
                 "The loss is not a weighted sum of the squared errors of the outputs"

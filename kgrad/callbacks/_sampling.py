@@ -25,7 +25,8 @@ class SamplingCallback(keras.callbacks.Callback):
         self._run, self._kept_rows = object(), 0
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if not self._watching:
+        # Outside `fit`, the model may have no function to wrap.
+        if not self._watching or getattr(self.model, "train_function", None) is None:
             return
         model, run = self.model, self._run
         original = model.train_function
@@ -41,6 +42,12 @@ class SamplingCallback(keras.callbacks.Callback):
             return original(*arguments)
 
         model.__dict__["train_function"] = watch_once
+
+    def _kgrad_see(self, batches: list[Structure]) -> None:
+        """Take the whole epoch from `minimize`, which calls no `train_function`."""
+        for data in batches:
+            self._keep(data)
+        self._watching = False
 
     def _start_watching(self, watching: bool) -> None:
         self._watching, self._batches = watching, []

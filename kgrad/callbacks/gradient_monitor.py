@@ -14,9 +14,7 @@ from kgrad._backend.summaries import SummaryWriter
 from kgrad._core.state import isolated
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
-from kgrad._data.arrays import as_arrays
-from kgrad._data.preprocessing import for_inputs
-from kgrad._data.reading import read_batch
+from kgrad._data.reading import as_in_step, read_batch
 from kgrad._data.rows import count_rows, has_rows, join_rows, require_same_rows, slice_rows
 from kgrad._data.streams import elements, is_stream, unpacked
 from kgrad._display import plots
@@ -136,13 +134,7 @@ class GradientMonitor(SamplingCallback):
         """The data as arrays, in the form in which a training step gets it."""
         model, preprocess = unwrap(self.model), setting_for(self.model, self.preprocess)
         data = read_batch(model, x, y, sample_weight, preprocess=preprocess, lazy=True)
-        # `Regularized` preprocesses images itself.
-        if model is self.model and for_inputs(model, data[0], preprocess) is not model:
-            data = data[0].astype("float32"), *data[1:]
-            return as_arrays(
-                None, keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*data))
-            )
-        return data
+        return as_in_step(self.model, data, preprocess)
 
     def _on_first_batch(self, data: Structure) -> None:
         model, rows = self.model, count_rows(data)

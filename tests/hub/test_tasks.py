@@ -209,3 +209,22 @@ def test_tasks_are_served_from_onnx_files(tmp_path):
     specs = {name: keras.InputSpec("int32", (None, 24), name=name) for name in tokens}
     found = served(task, "integrated_gradients", tokens, input_signature=[specs], steps=8)
     close(found, kgrad.integrated_gradients(task, tokens, steps=8).values, atol=1e-4)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(("make", "x"), [(resnet, PHOTOS), (bert, [*TEXTS, "film"])])
+def test_minimize_has_the_loss_of_the_task(make, x, wrapped):
+    task = make()
+    model = kgrad.Regularized(task, []) if wrapped else task
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    for each in (task, model):
+        each.compile(loss=loss, metrics=["accuracy"])
+    start = task.evaluate(x, LABELS, verbose=0)[0]
+    logs = kgrad.minimize(
+        model, x, LABELS, validation_data=(x, LABELS), max_iterations=2, batch_size=2, verbose=0
+    ).history
+    expected = task.evaluate(x, LABELS, verbose=0)
+    close(
+        [logs[name][-1] for name in ("loss", "accuracy", "val_loss", "val_accuracy")], expected * 2
+    )
+    assert expected[0] < start

@@ -6,11 +6,12 @@ import pytest
 from keras import layers, ops
 
 import kgrad
-from kgrad._solvers import jacobian
+from kgrad._solvers import jacobian, lbfgs
 from kgrad._solvers.objective import Objective
 from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.data import normal
 from tests.helpers.models import mlp
+from tests.helpers.runtime import BACKEND
 
 LM = "levenberg_marquardt"
 methods = pytest.mark.parametrize("method", ["lbfgs", LM])
@@ -208,3 +209,42 @@ def test_a_system_too_large_for_memory_is_refused():
     model.compile(loss="mse")
     with pytest.raises(MemoryError, match="'lbfgs'"):
         kgrad.minimize(model, normal(10, 1), np.zeros((10, 100_000)), method=LM)
+
+
+@methods
+@pytest.mark.parametrize(("inputs", "targets"), [(1, 1e8), (1, 1e14), (1e-6, 1), (1e4, 1e-4)])
+def test_the_units_of_the_data_do_not_matter(method, inputs, targets):
+    model, x = line(), inputs * normal(30, 3)
+    kernel = np.float32([[1], [-2], [3]]) * targets / inputs
+    kgrad.minimize(model, x, x @ kernel, method=method, verbose=0)
+    close(model.get_weights(), [kernel], rtol=2e-3, atol=0)
+
+
+def test_the_history_of_lbfgs_shrinks_to_fit(monkeypatch):
+    monkeypatch.setattr(lbfgs, "total_memory", lambda: 2**40)
+    for size in (1000, 11_000_000, 150_000_000):
+        steps = lbfgs.history_for(size)
+        # This is the length of the workspace that SciPy makes.
+        assert (2 * steps + 5) * size + 11 * steps**2 + 8 * steps < 2**31
+        assert steps == 100 or (2 * steps + 8) * size > 2**31
+    with pytest.raises(MemoryError, match="use `fit`"):
+        lbfgs.history_for(200_000_000)
+    monkeypatch.setattr(lbfgs, "total_memory", lambda: 2**33)
+    assert lbfgs.history_for(11_000_000) == 14
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="needs `DataParallel`")
+@methods
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_rows_that_two_devices_cannot_share_evenly(method, batch_size):
+    x, y = normal(11, 3), normal(11, 1, seed=1)
+    with keras.distribution.DataParallel(devices=keras.distribution.list_devices("cpu")).scope():
+        model = line()
+        model.compile("sgd", "mse", metrics=["mae"])
+        logs = kgrad.minimize(
+            model, x, y, method=method, batch_size=batch_size, validation_data=(x[:3], y[:3])
+        ).history
+        expected = np.linalg.lstsq(x, y, rcond=None)[0]
+        close(model.get_weights(), [expected], atol=TOLERANCE[method])
+        close(logs["val_mae"][-1], np.abs(x @ model.get_weights()[0] - y)[:3].mean())
+        assert model.fit(x[:4], y[:4], validation_data=(x[:2], y[:2]), verbose=0).epoch == [0]
