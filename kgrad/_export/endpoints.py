@@ -39,13 +39,18 @@ def endpoints_of(
     model: keras.Model,
     selection: Selection,
     signature: Structure,
+    rows: Structure,
     names: Sequence[str],
     columns: Columns,
     steps: int,
 ) -> list[Endpoint]:
-    """`serve`, and then an endpoint for each of the derivatives in `names`."""
+    """`serve`, and then an endpoint for each of the derivatives in `names`.
+
+    The model is examined on `rows`, or if that is `None` on invented ones.
+    """
     chosen = columns_by_derivative(columns, names, warn=True)
-    example = examples_of(signature, 32)
+    invented = examples_of(signature, 32)
+    example = invented if rows is None else rows
     inner = for_inputs(require_layer(model), example, selection.preprocess)
     function = ModelFunction.of(model, at_present_zeros(analyse_data(inner, example)), selection)
     plain = [name for name in names if name in OPERATORS]
@@ -54,8 +59,11 @@ def endpoints_of(
     _require_no_python(function.model, trace.calls_host)
     function.target.check_range((None, *shapes.output.shape))
     point, longer = shapes.point, examples_of(signature, 64)
-    if any(OPERATORS[name].direction for name in plain) and layout_of(longer) != layout_of(example):
-        point = tree.map_structure(_common_sizes, point, measure_shapes(function, longer).point)
+    if any(OPERATORS[name].direction for name in plain) and layout_of(longer) != layout_of(
+        invented
+    ):
+        both = (measure_shapes(function, each).point for each in (invented, longer))
+        point = tree.map_structure(_common_sizes, *both)
 
     def forward(x: Structure) -> Structure:
         outputs = function.model(x, training=False)

@@ -1,6 +1,5 @@
 """`export`."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import keras
 
 from kgrad._backend import NAME
-from kgrad._core.types import TargetLike, Wrt
+from kgrad._core.types import Data, TargetLike, Wrt
 from kgrad._export.endpoints import DERIVATIVES, endpoints_of
 from kgrad._export.saved_model import write_saved_model
-from kgrad._export.signature import input_specs
+from kgrad._export.signature import fitted, input_specs, read_example
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import Columns, numbered, require_feature_names
 from kgrad._settings.arguments import require_count, require_names
@@ -40,6 +39,7 @@ def export(
     feature_names: Sequence[str] | None = None,
     steps: int = 32,
     input_signature: Sequence[Any] | None = None,
+    example: Data = None,
     verbose: bool = False,
 ) -> None:
     """Write a model that serves its own derivatives, for any number of rows and without kgrad.
@@ -59,7 +59,10 @@ def export(
         columns, feature_names: As in `kgrad.Derivatives`.
         steps: The points of "integrated_gradients", which start from zero.
         input_signature: As in `model.export`: a list that holds a `keras.InputSpec`, or a
-            structure of them. Needed for a subclassed model whose inputs are not all floats.
+            structure of them. A subclassed model whose inputs are not all floats needs this or
+            `example`.
+        example: Some real rows, as `predict` takes them. The model is examined on them, and an
+            ONNX or LiteRT file is verified on each. By default rows of several scales are invented.
         verbose: Whether to print the endpoints or outputs.
 
     Raises:
@@ -75,19 +78,21 @@ def export(
         >>> os.path.exists("saved/saved_model.pb")
         True
     """
-    write, steps = _writer(format, path), require_count("steps", steps)
+    inner = require_layer(model)
+    write, steps = _writer(format, path, inner), require_count("steps", steps)
     names = require_names("derivatives", derivatives, DERIVATIVES)
     selection = Selection.of(target, output, wrt, logits, setting_for(model, preprocess))
-    inner = require_layer(model)
     require_honest_precision(inner)
     require_built(inner)
-    signature = input_specs(inner, input_signature, raw=bool(selection.preprocess))
+    rows = None if example is None else read_example(inner, example, selection.preprocess)
+    signature = input_specs(inner, input_signature, rows, raw=bool(selection.preprocess))
+    rows = None if rows is None else fitted(rows, signature)
     columns = numbered(columns, require_feature_names(feature_names))
-    endpoints = endpoints_of(model, selection, signature, names, columns, steps)
-    write(inner, endpoints, verbose=verbose)
+    endpoints = endpoints_of(model, selection, signature, rows, names, columns, steps)
+    write(endpoints, rows, verbose)
 
 
-def _writer(kind: str, path: str | os.PathLike[str]) -> Callable[..., None]:
+def _writer(kind: str, path: str | os.PathLike[str], model: keras.Model) -> Callable[..., None]:
     (kind,) = require_names("format", [kind], list(_BACKENDS))
     if NAME not in _BACKENDS[kind]:
         raise NotImplementedError(
@@ -96,8 +101,8 @@ def _writer(kind: str, path: str | os.PathLike[str]) -> Callable[..., None]:
             "and export it there."
         )
     if kind == "tf_saved_model":
-        return functools.partial(write_saved_model, path=path)
+        return lambda endpoints, _, verbose: write_saved_model(model, endpoints, path, verbose)
     # The import is late because that module imports TensorFlow.
     from kgrad._export.single_file import SingleFile
 
-    return SingleFile(kind, path).write
+    return SingleFile(kind, path, model).write

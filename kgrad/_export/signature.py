@@ -6,14 +6,50 @@ from typing import Any
 import keras
 from keras import tree
 
+from kgrad._analysis.integers import data_dtypes
 from kgrad._analysis.samples import PROBE_ROWS, rows_like
-from kgrad._core.types import Structure
-from kgrad._structure.inputs import declared_inputs, float_dtype
+from kgrad._core.structures import describe
+from kgrad._core.tensors import dtype_of, shapes_agree
+from kgrad._core.types import Data, Structure
+from kgrad._data.arrays import cast_inputs
+from kgrad._data.rows import join_rows, slice_rows
+from kgrad._engine.source import Source
+from kgrad._structure.inputs import check_shapes, declared_inputs, float_dtype
 from kgrad._structure.tasks import preprocessor_of, tokenizer_of
 
 
-def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) -> Structure:
-    """The specs of the inputs. With `raw`, a keras-hub task takes images before preprocessing."""
+def read_example(model: keras.Model, example: Data, preprocess: bool | None) -> Structure:
+    """The rows of `example` as arrays, in the dtypes that the model takes."""
+    # Text is tokenised. Raw images stay as they are, for the export to preprocess.
+    source = Source(model, example, preprocess=preprocess if tokenizer_of(model) else False)
+    rows = join_rows([x for x, _ in source.read_whole()])
+    if preprocess and preprocessor_of(model) is not None:
+        return rows
+    check_shapes(model, rows)
+    return cast_inputs(rows, data_dtypes(model, slice_rows(rows, 0, 2)))
+
+
+def fitted(rows: Structure, signature: Structure) -> Structure:
+    """The arrays `rows` in the structure and dtypes of the signature."""
+    specs, leaves = tree.flatten(signature), tree.flatten(rows)
+    if len(specs) != len(leaves) or not all(
+        shapes_agree(spec.shape[1:], leaf.shape[1:]) for spec, leaf in zip(specs, leaves)
+    ):
+        raise ValueError(
+            f"`example` must have the inputs and row shapes of the export, {describe(signature)}. "
+            f"Received: example={describe(rows)}"
+        )
+    dtypes = [None if spec.dtype == "string" else spec.dtype for spec in specs]
+    return tree.pack_sequence_as(signature, cast_inputs(leaves, dtypes))
+
+
+def input_specs(
+    model: keras.Model, input_signature: Any, rows: Structure, *, raw: bool = False
+) -> Structure:
+    """The specs of the inputs. With `raw`, a keras-hub task takes images before preprocessing.
+
+    `rows` is an example, or `None`. It serves where the model declares no inputs.
+    """
     if (
         raw
         and preprocessor_of(model) is not None
@@ -41,6 +77,8 @@ def input_specs(model: keras.Model, input_signature: Any, *, raw: bool = False) 
         return tree.map_structure(
             lambda like: _any_rows(like.shape, like.dtype, like.name), declared
         )
+    if rows is not None:
+        return tree.map_structure(lambda x: _any_rows(x.shape, dtype_of(x)), rows)
     shapes = (model.get_build_config() or {}).get("input_shape")
     if shapes is None:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import os
 import re
 import tempfile
@@ -12,23 +13,25 @@ import keras
 import numpy as np
 from keras import tree
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import native
 from kgrad._core.types import Structure
-from kgrad._export.agreement import ROWS, disagreement
+from kgrad._export.agreement import Arrays, Comparison
 from kgrad._export.endpoints import Endpoint
-from kgrad._export.lowering.measuring import UnsupportedOperator
+from kgrad._export.joined import JoinedEndpoints
+from kgrad._export.lowering.measuring import ROWS, UnsupportedOperator
 from kgrad._export.lowering.rewriting import lower, trace
-from kgrad._export.signature import examples_of
-from kgrad._operators.table import OPERATORS
 from kgrad._settings.extras import require_extra
 from kgrad._structure.layer_tree import layer_sites
 
+# Both formats count a file's bytes in 31 bits.
+_MAX_BYTES = 2**31
+
 
 class SingleFile:
-    """Writes an "onnx" or "litert" file. It refuses at once a `path` or `kind` that cannot be."""
+    """Writes an "onnx" or "litert" file. It refuses at once what cannot be written."""
 
-    def __init__(self, kind: str, path: str | os.PathLike[str]) -> None:
-        self._format = importlib.import_module(f"kgrad._export.{kind}_file")
+    def __init__(self, kind: str, path: str | os.PathLike[str], model: keras.Model) -> None:
+        self._format, self._model = importlib.import_module(f"kgrad._export.{kind}_file"), model
         for module in self._format.MODULES:
             require_extra(module, kind, f"`format={kind!r}`")
         self._path = Path(path).resolve()
@@ -36,34 +39,47 @@ class SingleFile:
             raise ValueError(
                 f"With `format={kind!r}`, `path` must be a local file. Received: path={path!r}"
             )
+        size = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
+        if size >= _MAX_BYTES:
+            raise self._refusal(f"a file holds 2 GiB, and its weights take {size / 2**30:.1f}")
 
-    def write(self, model: keras.Model, endpoints: Sequence[Endpoint], verbose: bool) -> None:
-        graph = _Graph(endpoints)
+    def write(self, endpoints: Sequence[Endpoint], example: Structure, verbose: bool) -> None:
+        model, graph = self._model, JoinedEndpoints(endpoints)
+        _require_fixed_sizes(graph)
         traced = trace(graph, graph.specs, model.variables)
         outputs = _identifiers(graph.output_names)
         inputs = _identifiers(graph.input_names, taken=outputs)
-        examples = examples_of(graph.specs, 0, ROWS)
         names = {f"input_{at}": name for at, name in enumerate(inputs)}
         names |= {f"output_{at}": name for at, name in enumerate(outputs)}
+
+        def live(arrays: Arrays) -> Arrays:
+            with native.full_precision():
+                return list(map(native.to_numpy, traced(*arrays)))
+
+        def served(arrays: Arrays) -> Arrays:
+            results = runtime(dict(zip(inputs, arrays)))
+            return [results[name] for name in outputs]
+
+        real = None if example is None else tree.flatten(example)
+        comparison = Comparison(graph, model.variables, live, real)
+        rows = [x[np.arange(max(ROWS)) % len(x)] for x in comparison.rows]
         try:
-            content = self._format.serialize(lower(traced, examples), names)
+            content = self._format.serialize(lower(traced, rows), names)
         except UnsupportedOperator as error:
             kind, name = error.args
             raise self._refusal(
                 f"it has no operator for `{kind}`{_layer_of(model, name)}"
             ) from error
-
-        def live(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            return dict(zip(outputs, map(native.to_numpy, traced(*arrays.values()))))
-
         try:
+            runtime = self._format.load(content)
             with native.full_precision():
-                served = self._format.load(content)
-                problem = disagreement(served, live, dict(zip(inputs, examples)))
+                problem = comparison.disagreement(served)
         except Exception as error:
             # Each runtime has its own exception classes, and any of them means that the file is
             # refused.
             raise self._refusal(f"the file does not run ({str(error)[:300]})") from error
+        if problem and example is None:
+            problem += ". The rows were invented; to verify on real ones, pass `example=`"
         if problem:
             raise self._refusal(problem)
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,43 +96,14 @@ class SingleFile:
         )
 
 
-class _Graph:
-    """All the endpoints as one function, from a flat list of tensors to another."""
-
-    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
-        self._endpoints, signature = endpoints, endpoints[0].specs[0]
-        self._arguments = [signature, *(each.specs[1:] for each in endpoints)]
-        self.specs = tree.flatten(self._arguments)
-        self.input_names = [
-            "__".join(map(str, path)) if isinstance(signature, dict) else spec.name or "input"
-            for path, spec in tree.flatten_with_path(signature)
-        ]
-        for each in endpoints:
-            for direction in each.specs[1:]:
-                self.input_names += _named(str(OPERATORS[each.name].direction), direction)[0]
-        #: Known once the function has been called.
-        self.output_names: list[str] = []
-        for name, spec in zip(self.input_names, self.specs):
-            if spec.shape[0] is not None or None in spec.shape[1:]:
-                raise ValueError(
-                    "In ONNX and LiteRT files the batch is the one size that is left open. Pass "
-                    "`input_signature=[keras.InputSpec(shape=(None, ...), dtype=...)]` with the "
-                    f"others. Received for '{name}': shape={spec.shape}"
-                )
-
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        x, *directions = tree.pack_sequence_as(self._arguments, list(tensors))
-        results = [
-            _named("value" if each.name == "serve" else each.name, each.function(x, *direction))
-            for each, direction in zip(self._endpoints, directions)
-        ]
-        self.output_names = [name for names, _ in results for name in names]
-        return [tensor for _, leaves in results for tensor in leaves]
-
-
-def _named(root: str, structure: Structure) -> tuple[list[str], list[Tensor]]:
-    pairs = [pair for pair in tree.flatten_with_path(structure) if pair[1] is not None]
-    return ["__".join(map(str, (root, *path))) for path, _ in pairs], [leaf for _, leaf in pairs]
+def _require_fixed_sizes(graph: JoinedEndpoints) -> None:
+    for name, spec in zip(graph.input_names, graph.specs):
+        if spec.shape[0] is not None or None in spec.shape[1:]:
+            raise ValueError(
+                "In ONNX and LiteRT files the batch is the one size that is left open. Pass "
+                "`input_signature=[keras.InputSpec(shape=(None, ...), dtype=...)]` with the "
+                f"others. Received for '{name}': shape={spec.shape}"
+            )
 
 
 def _identifiers(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:

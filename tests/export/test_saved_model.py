@@ -200,3 +200,13 @@ def test_attributions_are_endpoints(tmp_path):
     shares = x * (convolution.kernel.numpy()[0, 0] @ dense.kernel.numpy()[:, 1]) / 20
     close(loaded.integrated_gradients(x).numpy(), shares)
     close(loaded.grad_cam(x).numpy(), np.maximum(shares.sum(-1), 0))
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="`TFSMLayer` runs only there")
+def test_a_loop_in_a_loaded_saved_model_is_named(tmp_path):
+    net, x = keras.Sequential([keras.Input((4, 2)), keras.layers.LSTM(3)]), normal(5, 4, 2)
+    net(x)
+    net.export(tmp_path, verbose=False)
+    model = keras.Sequential([keras.Input((4, 2)), keras.layers.TFSMLayer(tmp_path)])
+    with pytest.raises(ValueError, match="a loop in a loaded SavedModel.*`.keras` file"):
+        kgrad.gradient(model, x)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -261,3 +262,134 @@ def test_a_sigmoid_keeps_its_digits_far_out(kind, tmp_path):
     x = np.array([[-8], [-15], [-19], [-100]], "float32")
     kgrad.export(model, tmp_path / "m", format=kind, verbose=False)
     close(served(kind, tmp_path / "m", x=x)["gradient"], np.exp(x), rtol=2e-3, atol=1e-30)
+
+
+def of(function, shape=(2,), dtype="float32"):
+    return keras.Model(x := keras.Input(shape, dtype=dtype, name="x"), function(x))
+
+
+@exports
+@formats
+def test_integers_below_zero(kind, tmp_path):
+    def function(x):
+        whole = ops.cast(x, "int32")
+        found = ops.sum(ops.one_hot(whole, 3), -1)
+        return x * ops.cast(whole // 2 + 10 * (whole % -3), "float32") + 100 * found * x
+
+    kgrad.export(of(function), tmp_path / "file", format=kind)
+    x = np.float32([[-3, -1], [2, 7], [-4, 0]])
+    expected = x // 2 + 10 * (x % -3) + 100 * np.isin(x, [0, 1, 2])
+    close(served(kind, tmp_path / "file", x=x)["gradient"], expected)
+
+
+@exports
+@formats
+def test_values_that_are_not_finite(kind, tmp_path):
+    def function(x, numpy=ops):
+        a, b = x[:, 0], x[:, 1]
+        parts = [numpy.exp(a), numpy.log(a), numpy.log1p(a), numpy.expm1(a), 1 / numpy.sqrt(a)]
+        parts += [numpy.maximum(a, b), numpy.minimum(a, b), numpy.max(x, 1), numpy.min(x, 1)]
+        parts += [numpy.arctan2(a, b), numpy.mod(a, b), numpy.where(numpy.isinf(a), b, a)]
+        return numpy.stack(parts, 1)
+
+    kgrad.export(of(function), tmp_path / "file", format=kind, target=0)
+    values = np.float32([np.nan, np.inf, -np.inf, 0, 1.5, -2])
+    x = np.stack(np.meshgrid(values, values), -1).reshape(-1, 2)
+    with np.errstate(all="ignore"):
+        expected = function(x, np)
+    np.testing.assert_allclose(served(kind, tmp_path / "file", x=x)["value"], expected, 1e-4, 1e-6)
+
+
+@exports
+@formats
+def test_what_follows_the_batch_in_no_straight_line(kind, tmp_path):
+    class Odd(keras.Layer):
+        def call(self, x):
+            rows = ops.shape(x)[0]
+            early = ops.cast(ops.arange(rows) < 20, x.dtype)[:, None]
+            count = ops.maximum(ops.sum(ops.ones_like(x[:, 0])), 25)
+            return x * early * count / ops.cast(ops.maximum(rows, 30) + rows * rows, x.dtype)
+
+    kgrad.export(of(Odd()), tmp_path / "file", format=kind)
+    for rows in (2, 40):
+        expected = (np.arange(rows) < 20) * max(rows, 25) / (max(rows, 30) + rows**2)
+        close(served(kind, tmp_path / "file", x=normal(rows, 2))["gradient"][:, 0], expected)
+
+
+@exports
+@formats
+def test_a_grouped_convolution_before_linear_layers(kind, tmp_path):
+    parts = [layers.Conv2D(4, 2, groups=2), layers.Flatten(), layers.Dense(1)]
+    model, x = keras.Sequential([keras.Input((4, 3, 4), name="x"), *parts]), normal(5, 4, 3, 4)
+    kgrad.export(model, tmp_path / "file", format=kind)
+    close(served(kind, tmp_path / "file", x=x)["gradient"], native_gradient(model, x))
+
+
+@exports
+def test_a_model_with_a_domain(tmp_path):
+    kgrad.export(of(lambda x: ops.log(x - 5.0)), tmp_path / "file", format="onnx")
+    close(served("onnx", tmp_path / "file", x=np.float32([[7, 9]]))["gradient"], [[0.5, 0.25]])
+    narrow = of(lambda x: ops.log(x - 1e5))
+    with pytest.warns(UserWarning, match="not fully verified.*`example=`"):
+        kgrad.export(narrow, tmp_path / "file", format="onnx")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        kgrad.export(narrow, tmp_path / "file", format="onnx", example=[[2e5, 3e5]])
+
+
+@exports
+def test_a_fault_in_a_single_row_is_found(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    from kgrad._export.lowering.rewriting import LOWERINGS
+
+    def wrong_above(limit):
+        def lowering(node):
+            return tf.where(node[0] > limit, 0.0, tf.cos(node[0]))
+
+        monkeypatch.setitem(LOWERINGS, "Cos", lowering)
+
+    model, example = of(ops.sin), np.r_[normal(30, 2), [[5001.5, 0.5]]]
+    wrong_above(100)
+    with pytest.raises(ValueError, match="'gradient' differs.*pass `example=`"):
+        kgrad.export(model, tmp_path / "file", format="onnx")
+    wrong_above(5000)
+    with pytest.raises(ValueError, match=r"'gradient' differs.*in 1 row"):
+        kgrad.export(model, tmp_path / "file", format="onnx", example=example)
+    with pytest.raises(ValueError, match=r"\(None, 2\)"):
+        kgrad.export(model, tmp_path / "file", format="onnx", example=normal(4, 3))
+    assert not list(tmp_path.iterdir())
+
+
+@exports
+def test_a_row_at_a_kink_may_differ(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    from kgrad._export.lowering.rewriting import LOWERINGS
+
+    monkeypatch.setitem(LOWERINGS, "ReluGrad", lambda node: tf.where(node[1] >= 0, node[0], 0.0))
+    model = of(lambda x: layers.ReLU()(x - 0.5))
+    kgrad.export(model, tmp_path / "file", format="onnx", example=[[0.5, 0.7], [0.6, 0.7]])
+    with pytest.raises(ValueError, match="in 6 row"):  # This row is repeated to fill a batch.
+        kgrad.export(model, tmp_path / "file", format="onnx", example=[[0.5, 0.7], [0.1, 0.7]])
+
+
+@exports
+def test_an_example_gives_a_subclassed_model_its_inputs(tmp_path):
+    class Pair(keras.Model):
+        def call(self, x):
+            return ops.square(x["size"]) * ops.take(ops.array([1.0, 2, 3]), x["sort"])
+
+    model, x = Pair(), {"size": normal(4, 1), "sort": np.int32([[0], [2], [1], [2]])}
+    model(x)
+    kgrad.export(model, tmp_path / "file", format="onnx", example=x)
+    found = served("onnx", tmp_path / "file", **x)["gradient__size"]
+    close(found, 2 * x["size"] * (x["sort"] + 1))
+
+
+@exports
+@formats
+def test_weights_that_no_file_can_hold_are_refused_at_once(kind, tmp_path):
+    with keras.StatelessScope(initialize_variables=False):  # The weights get no memory.
+        model = keras.Sequential([keras.Input((2**15,)), layers.Dense(2**14 + 1)])
+        with pytest.raises(ValueError, match="a file holds 2 GiB"):
+            kgrad.export(model, tmp_path / "file", format=kind)

@@ -122,6 +122,8 @@ forward = Patches({place: form for place, form in _COMPOSITES.items() if hasattr
 
 def lacking_op(error: Exception) -> str | None:
     """The op for which TensorFlow has no gradient, if that is what `error` says."""
+    if "of a variable without handle data" in str(error):
+        return "a loop in a loaded SavedModel, such as an LSTM's (load its `.keras` file instead)"
     found = re.search(r"registry has no entry for: (\w+)|\(op type: (\w+)\)", str(error))
     return found and f"TensorFlow's `{found[1] or found[2]}`"
 

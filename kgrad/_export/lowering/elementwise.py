@@ -39,11 +39,60 @@ def _sigmoid(x: Tensor) -> Tensor:
 def _log1p(x: Tensor) -> Tensor:
     """log(1 + x), with a quotient that undoes the rounding of 1 + x."""
     rounded = (1 + x) - 1
-    return tf.where(tf.abs(x) < 1e-3, x - x * x / 2, tf.math.log(1 + x) * (x / rounded))
+    quotient = tf.where(x < 1e7, x / rounded, tf.constant(1, x.dtype))
+    return tf.where(tf.abs(x) < 1e-3, x - x * x / 2, _log(1 + x) * quotient)
+
+
+def _log(x: Tensor) -> Tensor:
+    """LiteRT's own gives about 88 for infinity and for NaN."""
+    return tf.where(x <= x.dtype.max, tf.math.log(x), x)
+
+
+def _keeping_nan(result: Tensor, *arguments: Tensor) -> Tensor:
+    """`result`, with NaN where an argument has it. Some kernels of the runtimes give a number."""
+    for x in arguments:
+        result = tf.where(tf.equal(x, x), result, x) if x.dtype.is_floating else result
+    return result
+
+
+def _with_nan_kept(node: Node) -> Tensor:
+    data = [node[at] for at in range(len(node.op.inputs)) if node.constant(at) is None]
+    return _keeping_nan(node.copy()[0], *data)
+
+
+def _extreme(node: Node) -> Tensor | None:
+    """Lower `Max` and `Min` over axes, so that a NaN among the entries comes through."""
+    if not node[0].dtype.is_floating:
+        return None
+    flags = tf.cast(tf.not_equal(node[0], node[0]), node[0].dtype)
+    has_nan = tf.reduce_max(flags, node[1], node.setting("keep_dims")) > 0
+    return tf.where(has_nan, tf.constant(math.nan, flags.dtype), node.copy()[0])
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """ONNX rounds a quotient of integers towards zero, and TensorFlow downwards."""
+    if x.dtype.is_floating:  # LiteRT's own raises at a divisor of zero.
+        return -tf.math.ceil(-(x / y))
+    quotient = x // y
+    rest = x - quotient * y
+    return quotient - tf.cast(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), x.dtype)
+
+
+def _floor_mod(x: Tensor, y: Tensor) -> Tensor:
+    if not x.dtype.is_floating:
+        return x - _floor_divide(x, y) * y
+    is_unbounded = (tf.abs(y) > y.dtype.max) & (tf.abs(x) <= x.dtype.max)
+    return tf.where(is_unbounded, tf.where(x * y < 0, y, x), x % y)
+
+
+def _one_hot(node: Node) -> list[Tensor]:
+    """ONNX counts a negative index from the end, where TensorFlow gives a row of zeros."""
+    ids, depth, *values = node.inputs
+    return node.copy([tf.where(ids < 0, tf.cast(depth, ids.dtype), ids), depth, *values])
 
 
 def _expm1(x: Tensor) -> Tensor:
-    return tf.where(tf.abs(x) < 1e-2, x * (1 + x * (0.5 + x / 6)), tf.exp(x) - 1)
+    return tf.where(tf.abs(x) < 1e-2, x * (1 + x * (0.5 + x / 6)), _keeping_nan(tf.exp(x), x) - 1)
 
 
 def _select(flags: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -78,9 +127,11 @@ def _sign_bit(node: Node) -> Tensor | None:
 def _angle(node: Node) -> Tensor:
     """Lower `Atan2` with TensorFlow's values at the signed zeros, which `tf2onnx` does not keep."""
     y, x = node.inputs
+    is_corner = (tf.abs(x) > x.dtype.max) & (tf.abs(y) > y.dtype.max)
+    y, x = (tf.where(is_corner, tf.sign(each), each) for each in (y, x))
     on_axis = tf.cast((x < 0) | (1 / x < 0), x.dtype) * math.pi
     angle = tf.where(tf.equal(y, 0), on_axis, node.copy([tf.abs(y), x])[0])
-    return tf.where((y < 0) | (1 / y < 0), -angle, angle)
+    return _keeping_nan(tf.where((y < 0) | (1 / y < 0), -angle, angle), x)
 
 
 def _leaky_slope(node: Node) -> Tensor:
@@ -113,6 +164,13 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "DivNoNan": lambda x, y: _where(tf.not_equal(y, 0), x / y),
     "MulNoNan": lambda x, y: _where(tf.not_equal(y, 0), x * y),
     "IsFinite": lambda x: tf.abs(x) <= x.dtype.max,
+    "IsInf": lambda x: tf.abs(x) > x.dtype.max,
+    "Log": _log,
+    # LiteRT's `rsqrt` is NaN at zero, and its converter would make one of a division by a root.
+    "Sqrt": lambda x: tf.where(tf.equal(x, 0), x, tf.sqrt(x)),
+    "Rsqrt": lambda x: tf.where(tf.equal(x, 0), 1 / x, tf.math.rsqrt(x)),
+    "FloorDiv": _floor_divide,
+    "FloorMod": _floor_mod,
     "SelectV2": _select,
     "AddN": lambda *terms: functools.reduce(tf.add, terms),
     **dict.fromkeys(
@@ -140,4 +198,7 @@ LOWERINGS |= {
     "LeakyReluGrad": _leaky_slope,
     "AddV2": _add,
     "Select": _select_rows,
+    "OneHot": _one_hot,
+    **dict.fromkeys(("Exp", "Maximum", "Minimum"), _with_nan_kept),
+    **dict.fromkeys(("Max", "Min"), _extreme),
 }

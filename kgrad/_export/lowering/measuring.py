@@ -20,6 +20,8 @@ CALLS = {
     **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
     **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
 }
+# What follows the batch is also computed for batches of these sizes, though without their data.
+_FURTHER_ROWS = (7, 2**20 - 3)
 _OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
@@ -52,8 +54,8 @@ class Measured:
             if op.type in CALLS:
                 pairs = _handed_on(op)
                 self._handed_on |= {new.name for old, new in pairs if not self.is_data(old)}
-            reads = any(map(self.is_data, op.inputs)) and op.type not in _OF_SHAPES
-            if reads or op.op_def.is_stateful or op.type in CALLS:
+            is_opaque = op.op_def.is_stateful or op.type in CALLS or _is_grouped_gradient(op)
+            if is_opaque or self._reads_data(op):
                 self._of_data.add(op.name)
         self.twins = _twins(self.operations)
 
@@ -72,6 +74,7 @@ class Measured:
                 )
                 for feed in feeds
             ]
+            self._compute_what_is_irregular(session)
 
     def is_data(self, tensor: Tensor) -> bool:
         """Whether it depends on the values of the inputs, and not only on their shapes."""
@@ -94,6 +97,57 @@ class Measured:
             return None
         few, more = self.values(tensor)
         return few if np.array_equal(few, more, equal_nan=few.dtype.kind == "f") else None
+
+    def _reads_data(self, op: tf.Operation) -> bool:
+        return any(map(self.is_data, op.inputs)) and op.type not in _OF_SHAPES
+
+    def _has_fixed_shape(self, tensor: Tensor) -> bool:
+        return -1 not in self.shape(tensor)
+
+    def _compute_what_is_irregular(self, session: tf.compat.v1.Session) -> None:
+        """Count as data whatever two batch sizes do not settle, so that the file computes it.
+
+        They settle a value that is linear in the batch size, as a shape is. `max(rows, 8)` only
+        looks so, as does anything made from `range(rows)` or by reducing over the batch.
+        """
+        sources, derived = [], []
+        moving: set[str] = set()
+        for op in self.operations:
+            is_source = op.type in (*_OF_SHAPES, *CALLS, "Placeholder")
+            is_whole = all(map(self._has_fixed_shape, op.outputs))
+            reduces = is_whole and not all(map(self._has_fixed_shape, op.inputs))
+            counts = op.type == "Range" and not is_whole
+            if self._reads_data(op) or (not is_source and (reduces or counts)):
+                self._of_data.add(op.name)
+            for tensor in op.outputs:
+                if self.is_data(tensor) or not self._has_fixed_shape(tensor):
+                    continue
+                if is_source:
+                    sources.append(tensor)
+                    moving |= {tensor.name} if self.constant(tensor) is None else set()
+                elif any(each.name in moving for each in op.inputs):
+                    derived.append(tensor)
+                    moving.add(tensor.name)
+        sizes = [tensor for tensor in sources + derived if tensor.dtype.is_integer]
+        step = max([1, *(np.abs(np.subtract(*self.values(t))).max(initial=1) for t in sizes)])
+        for rows in _FURTHER_ROWS if derived else ():
+            rows = min(rows, 2**30 // int(step))  # Sizes must stay within 32 bits.
+            feed = {tensor.name: self._on_the_line(tensor, rows) for tensor in sources}
+            for tensor, value in zip(derived, session.run([t.name for t in derived], feed)):
+                line = self._on_the_line(tensor, rows)
+                slack = 1e-5 * tensor.dtype.is_floating
+                if np.shape(value) != line.shape or not np.allclose(value, line, slack, 0, True):
+                    self._of_data.add(tensor.op.name)
+        for op in self.operations:
+            if self._reads_data(op):
+                self._of_data.add(op.name)
+
+    def _on_the_line(self, tensor: Tensor, rows: int) -> np.ndarray:
+        """The value for that many rows, if it is linear in their number."""
+        few, more = self.values(tensor)
+        if few.dtype.kind == "b" or self.constant(tensor) is not None:
+            return few
+        return np.asarray(few + (rows - ROWS[0]) * (more - few), few.dtype)
 
 
 def needed(outputs: Sequence[Tensor]) -> list[tf.Operation]:
@@ -133,15 +187,19 @@ def _handed_on(op: tf.Operation) -> Iterator[tuple[Tensor, Tensor]]:
             yield op.inputs[positions[result.name]], op.outputs[at]
 
 
+def _is_grouped_gradient(op: tf.Operation) -> bool:
+    return op.type == "Conv2DBackpropInput" and op.outputs[0].shape[-1] != op.inputs[1].shape[2]
+
+
 def _runnable(graph: tf.Graph) -> tf.compat.v1.GraphDef:
     """A copy of the graph with zeros for a grouped convolution's gradient.
 
-    On a CPU only XLA can compute that gradient, and only its shape is needed here.
+    On a CPU only XLA can compute that gradient. Since it counts as data, only its shape is needed.
     """
     definition = graph.as_graph_def()
     for node in list(definition.node):
         op = graph.get_operation_by_name(node.name)
-        if op.type == "Conv2DBackpropInput" and op.outputs[0].shape[-1] != op.inputs[1].shape[2]:
+        if _is_grouped_gradient(op):
             dtype = {"type": node.attr["T"].type}
             zero = {
                 "dtype": dtype,
