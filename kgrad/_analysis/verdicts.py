@@ -59,6 +59,10 @@ class Head(NamedTuple):
     axis: int | None = -1
     #: For a distribution that a probe found, the bounds of the sum that real rows must show.
     total: tuple[float, float] | None = None
+    #: For one output that stands for two classes, the value above which it predicts class 1.
+    threshold: float | None = None
+    #: Whether the activation has another backward pass, which a way through `logits` would skip.
+    is_overridden: bool = False
 
     def activate(self, logits: Tensor) -> Tensor:
         if self.kind == "softmax":

@@ -191,6 +191,14 @@ class Backend(abc.ABC):
         """Return a context in which the framework's own generator always starts as it is now."""
         return contextlib.nullcontext
 
+    def holds_anywhere(self, flag: Tensor) -> bool:
+        """Whether an eager flag is set, for any element of a `vectorized_map` around it."""
+        return bool(flag)
+
+    def random_state(self) -> bytes | None:
+        """Changes with each draw from the framework's own generator, if Keras uses that."""
+        return None
+
     def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
         """Run `fn(arrays)` for its shapes and Python side effects, as cheaply as possible."""
         fn(arrays)

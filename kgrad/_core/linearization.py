@@ -63,7 +63,7 @@ class Linearization:
             trace.has_derivatives = True
         earlier = pullbacks.count
         with _refusing(lambda: pullbacks.order_since(earlier) + 1):
-            with tracing(orders=1, half=half) as self.trace:
+            with tracing(orders=1, half=half, of_weights=bool(variables)) as self.trace:
                 self.outputs, self._pullback, extra = native.vjp(flat, self.inputs, variables)
             self._order = pullbacks.order_since(earlier) + 1
         others, output_masks, self.aux = extra
@@ -132,13 +132,12 @@ class Linearization:
         )
         with native.full_precision():
             pairs = zip(u + self.pull(u), transposed.pull(v) + [-each for each in v])
-        # The random vectors only decide this test, and reach no result.
-        with native.excusing_host_reads():
-            products = [
-                native.to_numpy(at_least_float32(a) * at_least_float32(b)).ravel() for a, b in pairs
-            ]
-        terms = np.concatenate(products).astype("float64")
-        return not abs(terms.sum()) > 1e-3 * np.linalg.norm(terms)
+        terms = ops.concatenate(
+            [ops.ravel(at_least_float32(a) * at_least_float32(b)) for a, b in pairs]
+        )
+        # Scaled to at most one, the terms neither overflow nor underflow when they are squared.
+        terms = ops.divide_no_nan(terms, ops.max(ops.abs(terms)))
+        return not native.holds_anywhere(ops.abs(ops.sum(terms)) > 1e-3 * ops.norm(terms))
 
     def like_x(self, values: Sequence[Any], *, drop_unconnected: bool = False) -> Structure:
         """One value per float input, in the structure of `x`, with `None` for the other leaves."""

@@ -35,6 +35,8 @@ class Trace:
     orders: int = 0
     #: Whether the code inside computes in float16, so that its pullbacks are scaled.
     half: bool = False
+    #: Whether it differentiates in weights.
+    of_weights: bool = False
     has_rules: bool = False
     #: Whether a rule is from outside kgrad, so that nothing is known of it.
     has_foreign_rules: bool = False
@@ -53,7 +55,12 @@ class Trace:
 class _Running(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
-        self.taps: list[Tap] = []
+        #: The open taps, by the id of their owner, in the order in which they were opened.
+        self.taps: dict[int, list[Tap]] = {}
+        #: The taps that change a backward pass, in a group for each time that some were opened.
+        self.overrides: tuple[dict[int, list[Tap]], ...] = ()
+        #: While a rule runs: by the id of each tensor in its `variables`, the weight.
+        self.rule_weights: dict[int, Any] = {}
         #: Whether the code that runs is known to draw no random number.
         self.draws_nothing = False
         #: Whether a model is being probed, at weights and rows that are not its own.
@@ -69,9 +76,14 @@ running = _Running()
 
 @contextlib.contextmanager
 def tracing(
-    *, bypass_rules: bool = False, checking: bool = False, orders: int = 0, half: bool = False
+    *,
+    bypass_rules: bool = False,
+    checking: bool = False,
+    orders: int = 0,
+    half: bool = False,
+    of_weights: bool = False,
 ) -> Iterator[Trace]:
-    trace = Trace(bypass_rules, checking, orders, half)
+    trace = Trace(bypass_rules, checking, orders, half, of_weights)
     running.traces.append(trace)
     try:
         yield trace

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops, tree
 
@@ -70,7 +71,9 @@ def describe(structure: Structure) -> str:
 def is_list_of_numbers(value: Structure) -> bool:
     """Whether `value` is a plain list that spells out one array."""
     return isinstance(value, list) and not any(
-        getattr(leaf, "shape", ()) != () or ops.is_tensor(leaf) or leaf is None
+        getattr(leaf, "shape", ()) != ()
+        or ops.is_tensor(leaf)
+        or isinstance(leaf, keras.Variable | None)
         for leaf in tree.flatten(value)
     )
 

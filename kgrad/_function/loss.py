@@ -21,6 +21,7 @@ from kgrad._backend.keras_internals import (
     compiled_loss,
     compiled_loss_arguments,
     compiled_loss_terms,
+    from_logits,
     shallow_copy,
 )
 from kgrad._core.calling import trains_in_fit
@@ -39,6 +40,14 @@ from kgrad._structure.inputs import float_dtype
 from kgrad._structure.layer_tree import all_layers, forward_model, unwrap
 from kgrad._structure.outputs import per_output
 from kgrad._structure.stock import loss_keeps_rows
+
+_CROSS_ENTROPIES = {
+    "sigmoid": (keras.losses.binary_crossentropy, keras.losses.binary_focal_crossentropy),
+    "softmax": (
+        keras.losses.categorical_crossentropy,
+        keras.losses.sparse_categorical_crossentropy,
+    ),
+}
 
 
 def total_loss(
@@ -76,6 +85,9 @@ class DataLoss:
     compiled: keras.Loss | None = None
     #: The model, if its own `compute_loss` takes the place of the compiled loss.
     owner: keras.Model | None = None
+    #: Whether a stock cross-entropy is taken at the logits. On JAX and torch, `fit` clips the
+    #: probabilities instead, and so gives a confidently wrong example no gradient.
+    is_unclipped: bool = False
     x: Structure = None
     y: Structure = None
     sample_weight: Structure = None
@@ -99,7 +111,8 @@ class DataLoss:
 
     def key(self, model: keras.Layer) -> Hashable | None:
         """Identifies what the loss computes. `None` if that cannot be seen."""
-        return function_key((self.given is None, self.owner is None, self._arguments), model)
+        kinds = self.given is None, self.owner is None, self.is_unclipped
+        return function_key((*kinds, self._arguments), model)
 
     @property
     def is_stock(self) -> bool:
@@ -115,17 +128,19 @@ class DataLoss:
         store = (Cache() if code is None else function.cache).conclusions
         return store.get(key, lambda: self._probe(function, analysis.fixed_rows or PROBE_ROWS))
 
-    def per_example(self, function: ModelFunction, outputs: Structure) -> Tensor:
+    def per_example(
+        self, function: ModelFunction, outputs: Structure, heads: Sequence[Head] = ()
+    ) -> Tensor:
         """Each example's loss, summed over the outputs or of the one that `output` names."""
         return sum(
             values if counts is None else ops.divide_no_nan(values, counts)
-            for values, counts in self.fractions(function, outputs)
+            for values, counts in self.fractions(function, outputs, heads)
         )
 
     def fractions(
-        self, function: ModelFunction, outputs: Structure
+        self, function: ModelFunction, outputs: Structure, heads: Sequence[Head] = ()
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """The `fraction_of` each term of the loss."""
+        """The `fraction_of` each term of the loss. Only one that `is_unclipped` needs `heads`."""
         output = function.selection.output
         if self.owner is not None and output is not None:
             raise ValueError(
@@ -146,6 +161,9 @@ class DataLoss:
             )
         for term in terms if self.is_stock else ():
             _require_targets_by_row(term)
+        if self.is_unclipped:
+            by_output = dict(zip(map(id, tree.flatten(outputs)), heads))
+            terms = [_at_logits(term, by_output.get(id(term.y_pred), Head())) for term in terms]
         return list(map(fraction_of, terms))
 
     def with_own_logits(self, function: ModelFunction, run: ForwardPass) -> ForwardPass:
@@ -231,7 +249,7 @@ class DataLoss:
 def loss_sources(run: ForwardPass) -> list[Tensor]:
     """Each output, or its logits as Keras's cross-entropies take them: probabilities saturate."""
     return [
-        y if head.logits is None else head.logits
+        head.logits if _has_logits(head) else y
         for y, head in zip(tree.flatten(run.outputs), run.heads)
     ]
 
@@ -239,12 +257,25 @@ def loss_sources(run: ForwardPass) -> list[Tensor]:
 def outputs_from(run: ForwardPass, sources: list[Tensor]) -> Structure:
     """The outputs of `run`, had its `loss_sources` been these."""
     outputs = [
-        with_mask(value if head.logits is None else head.activate(value), get_mask(y))
+        with_mask(head.activate(value) if _has_logits(head) else value, get_mask(y))
         if is_float(y)
         else y
         for value, y, head in zip(sources, tree.flatten(run.outputs), run.heads)
     ]
     return tree.pack_sequence_as(run.outputs, outputs)
+
+
+def _has_logits(head: Head) -> bool:
+    return head.logits is not None and not head.is_overridden
+
+
+def _at_logits(term: LossTerm, head: Head) -> LossTerm:
+    """The same term from the logits, if it is the stock cross-entropy of that head."""
+    fn = getattr(term.loss, "fn", None)
+    if not _has_logits(head) or head.axis != -1 or fn not in _CROSS_ENTROPIES[head.kind]:
+        return term
+    logits = with_mask(ops.multiply(head.logits, 1), get_mask(term.y_pred))
+    return term._replace(loss=from_logits(term.loss), y_pred=logits)
 
 
 class _FunctionLoss(keras.Loss):

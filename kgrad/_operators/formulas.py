@@ -20,6 +20,8 @@ from kgrad._operators.matrices import (
     push_by_pulls,
 )
 
+NO_HESSIAN = "Its result is the gradient of no function. Use a model without that rule."
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -74,6 +76,7 @@ class FirstOrder:
 
         def gradients(x: Structure) -> tuple[list[Tensor], None]:
             inner.append(self.subject.linearize(x))
+            inner[0].trace.require_linear("A Hessian-vector product", NO_HESSIAN)
             return inner[0].pull(default_upstreams(inner[0])), None
 
         of_gradient = Linearization(gradients, self.subject.x, half=self.subject.half)

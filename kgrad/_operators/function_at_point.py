@@ -13,9 +13,11 @@ from kgrad._analysis.analysis import analyse_tensors
 from kgrad._analysis.integers import as_tensors
 from kgrad._analysis.verdicts import Rows, require_own_rows, strictest
 from kgrad._backend import Tensor
+from kgrad._backend.keras_internals import Scope
 from kgrad._core.linearization import Linearization
+from kgrad._core.passes import running, tracing
 from kgrad._core.plain_layers import unfused
-from kgrad._core.structures import describe, floats_of, leaf_names, match_leaves
+from kgrad._core.structures import describe, floats_of, is_list_of_numbers, leaf_names, match_leaves
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._core.types import Structure
 from kgrad._function.detours import without_detours
@@ -48,12 +50,13 @@ class FunctionAtPoint:
                 f"were already computed. Received: f={describe(f)}"
             )
         model = layer_tree.unwrap(f) if isinstance(f, keras.Layer) else None
-        x = as_tensors(model, x)
+        given, x = x, as_tensors(model, x)
         if any(isinstance(leaf, keras.KerasTensor) for leaf in tree.flatten(x)):
             raise TypeError("`x` is symbolic. Inside a Functional model use `kgrad.Derivatives`.")
         if model is None:
             no_path = functools.partial(inputs.no_derivative_error, f, leaf_names(x, "x"))
-            return cls(lambda value: (without_detours(f, value), None), x, no_path)
+            followed = _following_variables(f, given)
+            return cls(lambda value: (without_detours(followed, value), None), x, no_path)
         layer_tree.require_honest_precision(model)
         no_path = functools.partial(inputs.no_derivative_error, model, inputs.input_names(model, x))
         chain = functools.partial(DenseChain.of, model, x, None)
@@ -119,6 +122,22 @@ class FunctionAtPoint:
         # A float input with no path to the output may hold token ids, so its gradient is not zero.
         drop = self.model is not None and any(linearized.connected)
         return linearized.like_x(values, drop_unconnected=drop)
+
+
+def _following_variables(f: Callable[[Any], Any], x: Structure) -> Callable[[Any], Any]:
+    """`f`, in which a variable in `x` reads as the point does, however `f` gets at it."""
+    leaves = tree.flatten(tree.traverse(lambda part: 0 if is_list_of_numbers(part) else None, x))
+    found = [running.rule_weights.get(id(leaf), leaf) for leaf in leaves]
+    positions = [at for at, each in enumerate(found) if isinstance(each, keras.Variable)]
+
+    def followed(point: Structure) -> Structure:
+        values = tree.flatten(point)
+        with tracing(of_weights=True), Scope((found[at], values[at]) for at in positions) as scope:
+            y = f(point)
+        scope.replay()
+        return y
+
+    return followed if positions else f
 
 
 def default_upstreams(linearized: Linearization) -> list[Tensor]:

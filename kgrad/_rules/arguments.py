@@ -13,9 +13,11 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import running
 from kgrad._core.tensors import is_float, is_inexact
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.weights import refuse_raw_variable
+from kgrad._structure.layer_tree import all_layers
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -76,6 +78,13 @@ class Call:
     def primals(self) -> list[Tensor]:
         """The arguments' leaves that get a gradient."""
         return [leaf for leaf in tree.flatten(list(self.tensors.values())) if is_inexact(leaf)]
+
+    @property
+    def parts(self) -> list[keras.Layer] | None:
+        """The layers that the rule may run, if some are overridden. A function may run any."""
+        if not running.overrides or hasattr(self.function, "_kgrad_owner"):
+            return []
+        return None if self.layer is None else all_layers(self.layer)
 
     @property
     def is_foreign(self) -> bool:

@@ -5,7 +5,6 @@ and weights, through an identity that carries the rule. What the rule closes ove
 differentiable, which is what makes higher derivatives right.
 """
 
-import contextlib
 import functools
 import inspect
 import types
@@ -19,15 +18,17 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import Scope
+from kgrad._backend.shared_setting import replaced
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.state import frozen_randomness, isolated
+from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves
-from kgrad._core.taps import overrides, tapped
+from kgrad._core.taps import reopened
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.arguments import Call
 from kgrad._rules.higher_orders import last_order, uncovered_primals
+from kgrad._rules.noise import Noise
 from kgrad._rules.validation import Contract
 from kgrad._rules.weights import Weight, rule_weights
 
@@ -96,9 +97,8 @@ def custom_gradient(
 
 
 def _call_with_rule(call: Call, linear: bool) -> Structure:
-    # kgrad's own rules draw nothing, so they have no draws to repeat.
-    randomness = frozen_randomness() if call.is_foreign else contextlib.nullcontext
-    outputs, rule, weights, state = _forward(call)
+    noise = Noise(call.is_foreign)
+    outputs, rule, weights, state = _forward(call, noise)
     leaves = tree.flatten(outputs)
     floats = [position for position, leaf in enumerate(leaves) if is_inexact(leaf)]
     values = [state[id(weight.variable)][1] for weight in weights]
@@ -118,13 +118,15 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
         extras = {"variables": list(values), "outputs": replace_leaves(outputs, floats, attached)}
         declared = _extras_of(call, rule, len(per_output))
         extras = {name: value for name, value in extras.items() if name in declared}
-        return contract.gradients(_run_rule(call, rule, per_output, extras))
+        named = {id(value): weight.variable for value, weight in zip(values, weights)}
+        with replaced(running, "rule_weights", named):
+            return contract.gradients(_run_rule(call, rule, per_output, extras))
 
     def rerun(points: list[Tensor]) -> list[Tensor]:
         """The gradients as a function of the primals, with `outputs` held still."""
         count = len(points) - len(values)
         moved = zip((weight.variable for weight in weights), points[count:])
-        with isolated([*state.values(), *moved], randomness):
+        with isolated([*state.values(), *moved], noise.randomness):
             fixed = [ops.stop_gradient(leaves[position]) for position in floats]
             gradients = apply(
                 call.at(points[:count]).run()[1], points[count:], list(map(ramp, fixed)), fixed
@@ -133,28 +135,33 @@ def _call_with_rule(call: Call, linear: bool) -> Structure:
 
     uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, values)]
 
-    overriding = overrides()  # A rule that runs sublayers again must see them as this pass did.
+    # A rule that runs sublayers again must see them as this pass did.
+    overriding, parts = running.overrides, call.parts
 
     def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
-        # Weights and seeds read as they did in the forward pass, whenever the rule runs.
-        reopened = [tap for tap in overriding if not any(tap is each for each in running.taps)]
-        with isolated(state.values(), randomness), tapped(reopened), native.excusing_host_reads():
+        # Weights read as they did in the forward pass, whenever the rule runs.
+        with (
+            noise.replayed(state.values()),
+            reopened(overriding, parts),
+            native.excusing_host_reads(),
+        ):
             return last_order(call.owner, uncovered, apply(rule, values, upstreams, attached))
 
     attached = native.attach(primals, [leaves[position] for position in floats], flat_rule)
+    noise.move_on()
     masked = [with_mask(new, get_mask(leaves[at])) for at, new in zip(floats, attached)]
     return replace_leaves(outputs, floats, masked)
 
 
 def _forward(
-    call: Call,
+    call: Call, noise: Noise
 ) -> tuple[Any, Callable[..., Any], list[Weight], dict[int, tuple[keras.Variable, Tensor]]]:
     """Run the forward pass; return its outputs and rule, the weights, and the state it began in."""
     variables = call.layer.variables if call.layer is not None else []
     with Scope() as scope, native.excusing_host_reads():
         outputs, rule = call.run()
     if call.layer is not None and len(call.layer.variables) > len(variables):
-        return _forward(call)  # That pass built sublayers, whose weights had no value yet.
+        return _forward(call, noise)  # That pass built sublayers, whose weights had no value yet.
     owned = set(map(id, variables))
     for variable in scope.reads.values():
         if variable.trainable and is_float(variable) and id(variable) not in owned:
@@ -164,6 +171,7 @@ def _forward(
                 "that owns it."
             )
     state = {id(v): (v, native.read(v)) for v in [*variables, *scope.reads.values()]}
+    noise.note_forward(scope)
     scope.replay()
     outputs = tree.map_structure(
         lambda leaf: native.read(leaf) if isinstance(leaf, keras.Variable) else leaf, outputs

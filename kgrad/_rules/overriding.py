@@ -1,30 +1,18 @@
-"""Another backward pass for a layer or an activation that already exists."""
+"""Find the layers and activations that the keys of `Overridden` name."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import keras
-from keras import ops, tree
 
-from kgrad._backend import Tensor
-from kgrad._core.masks import stopped
 from kgrad._core.passes import Tap
-from kgrad._core.structures import floats_of
 from kgrad._core.taps import call_tap
-from kgrad._core.types import Rule, Structure
-from kgrad._rules.decorator import custom_gradient
-from kgrad._structure.activations import activation_uses, is_same_activation
+from kgrad._rules.hooks import Hook, LayerHook, Override
+from kgrad._structure.activations import activation_uses, are_relatives, is_same_activation
 from kgrad._structure.layer_tree import layer_sites
 from kgrad._structure.sites import matching_sites
-
-#: `rule(upstream, inputs, outputs)`, or the name of one.
-Override: TypeAlias = str | Callable[[Structure, Structure, Structure], Structure]
-NAMED_RULES: dict[str, Callable[..., Tensor]] = {
-    # Springenberg and others (2015), and Zeiler and Fergus (2014).
-    "guided": lambda upstream, inputs, outputs: ops.where(inputs > 0, ops.relu(upstream), 0),
-    "deconvnet": lambda upstream, inputs, outputs: ops.relu(upstream),
-}
 
 
 class ClassName(NamedTuple):
@@ -55,7 +43,7 @@ def taps_by_layer(
                 f"{key!r}"
             )
         for site in found:
-            hook = _hook(rules[key], linear, f"layer '{site.path}'", bool(site.layer.weights))
+            hook = LayerHook(rules[key], linear, f"layer '{site.path}'", site.layer)
             chosen[id(site.layer)] = call_tap(site.layer, hook)._replace(
                 around=True, overrides=True
             )
@@ -74,11 +62,19 @@ def taps_by_activation(
             "layer's argument or an op in a Functional graph. It has "
             f"{sorted({use.name for use in uses})}. Received: {missing[0]!r}"
         )
+    left = {use.name for use in uses if not any(is_same_activation(k, use.name) for k in rules)}
+    for key in rules:
+        if near := sorted(name for name in left if are_relatives(key, name)):
+            warnings.warn(
+                f"The key {key!r} of `by_activation` does not cover {near}, which '{model.name}' "
+                "also has. Those keep their own gradients, unless you add them as keys.",
+                stacklevel=2,
+            )
     return [
         Tap(
             use.owner,
             use.attribute,
-            _hook(rule, linear, f"the {key} of '{use.path}'"),
+            Hook(rule, linear, f"the {key} of '{use.path}'", use.name),
             around=True,
             overrides=True,
         )
@@ -92,39 +88,3 @@ def _is_a(layer: keras.Layer, kind: type | ClassName) -> bool:
     if isinstance(kind, type):
         return isinstance(layer, kind)
     return kind.name in map(keras.saving.get_registered_name, type(layer).__mro__)
-
-
-def _hook(
-    override: Override, linear: bool, owner: str, has_weights: bool = False
-) -> Callable[[Callable[..., Any], Sequence[Any]], Structure]:
-    if override == "guided" and not has_weights:  # The activation's own backward pass is fused.
-        guide = custom_gradient(_named(lambda own: (own, ops.relu), owner), linear=False)
-        return lambda call, args: guide(call(*args))
-    rule = NAMED_RULES[override] if isinstance(override, str) else override
-
-    def rerouted(inputs: Structure, own: Structure) -> tuple[Structure, Rule]:
-        def grad(*upstreams: Structure, outputs: Structure) -> Structure:
-            upstream = tree.pack_sequence_as(own, tree.flatten(upstreams))
-            # The upstream goes on into the layer too, where only its weights are left to reach.
-            return rule(upstream, inputs, outputs), upstream
-
-        return own, grad
-
-    rerouted.__module__ = getattr(rule, "__module__", "")  # A user's rule is checked as any other.
-    reroute = custom_gradient(
-        _named(rerouted, owner), linear=linear and not isinstance(override, str)
-    )
-
-    def hook(call: Callable[..., Structure], args: Sequence[Any]) -> Structure:
-        inputs = args[0] if len(args) == 1 else tuple(args)
-        if not floats_of(inputs):
-            return call(*args)
-        return reroute(inputs, call(*tree.map_structure(stopped, args)))
-
-    return hook
-
-
-def _named(function: Callable[..., Any], owner: str) -> Callable[..., Any]:
-    """Errors about its rule will name `owner`."""
-    vars(function)["_kgrad_owner"] = owner
-    return function

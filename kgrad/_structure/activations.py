@@ -12,6 +12,14 @@ from kgrad._structure.layer_tree import layer_sites
 _BY_CLASS = {layers.LeakyReLU: "leaky_relu", layers.ELU: "elu", layers.Softmax: "softmax"}
 _ALIASES = {"swish": "silu", "hardswish": "hardsilu", "exp": "exponential"}
 
+# Someone who names one of a family may well mean the others too.
+_FAMILIES = [
+    ("relu", "relu6", "leaky_relu", "clipped_relu"),
+    ("sigmoid", "hard_sigmoid"),
+    ("silu", "hard_silu"),
+    ("tanh", "hard_tanh"),
+]
+
 
 class ActivationUse(NamedTuple):
     name: str
@@ -53,6 +61,13 @@ def activation_uses(model: keras.Layer) -> Iterator[ActivationUse]:
 def is_same_activation(first: str, second: str) -> bool:
     plain = [name.lower().replace("_", "") for name in (first, second)]
     return len({_ALIASES.get(name, name) for name in plain}) == 1
+
+
+def are_relatives(first: str, second: str) -> bool:
+    return any(
+        all(any(is_same_activation(name, member) for member in family) for name in (first, second))
+        for family in _FAMILIES
+    )
 
 
 def _name_of_layer(layer: keras.Layer) -> str | None:

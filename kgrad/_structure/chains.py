@@ -11,7 +11,7 @@ from keras import activations, layers, ops
 
 from kgrad._backend.keras_internals import graph_steps
 from kgrad._core.masks import get_mask
-from kgrad._core.taps import is_replaced, overrides
+from kgrad._core.taps import is_overridden, is_replaced
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Structure
 from kgrad._structure.inputs import declared_inputs
@@ -39,7 +39,7 @@ def is_untouched(layer: keras.Layer) -> bool:
         layer.built
         and layer.dtype_policy.name == "float32"
         and layer.activity_regularizer is None
-        and not any(tap.owner is layer for tap in overrides())
+        and not is_overridden(layer)
         and not getattr(layer, "lora_enabled", False)
         and not any(is_replaced(layer, name) for name in ("call", "affine", "convolution_op"))
     )

@@ -21,6 +21,7 @@ from kgrad._engine.question import Batching, Question
 from kgrad._function.loss import DataLoss, loss_sources, outputs_from
 from kgrad._function.model_function import ForwardPass
 from kgrad._function.selection import Selection
+from kgrad._operators.formulas import NO_HESSIAN
 from kgrad._settings.arguments import require_names
 from kgrad._settings.extras import require_extra
 from kgrad._structure.layer_tree import require_layer, uses_dtype
@@ -143,6 +144,7 @@ def _second_derivative(
 
     def gradient(point: list[Tensor]) -> tuple[list[Tensor], None]:
         inner = Linearization(lambda value: (f(value), None), point, variables=variables, half=half)
+        inner.trace.require_linear("`curvature`", NO_HESSIAN)
         return inner.pull([ops.ones_like(inner.y)]), None
 
     return Linearization(gradient, x, variables=variables, half=half).pull(directions)

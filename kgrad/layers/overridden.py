@@ -1,6 +1,6 @@
 """A model with its forward pass as it is, and another backward pass."""
 
-import dataclasses
+import types
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -19,11 +19,10 @@ from kgrad._core.taps import tapped
 from kgrad._core.types import Config, Structure
 from kgrad._data.preprocessing import for_inputs
 from kgrad._function.wrapper import Wrapper
+from kgrad._rules.hooks import NAMED_RULES, Override
 from kgrad._rules.overriding import (
-    NAMED_RULES,
     ClassName,
     LayerKey,
-    Override,
     taps_by_activation,
     taps_by_layer,
 )
@@ -74,8 +73,8 @@ class Overridden(Wrapper):
                 f"`Overridden`. Received: model={model!r}"
             )
         rules = _Rules(
-            _checked("by_layer", by_layer, (str, type, ClassName)),
-            _checked("by_activation", by_activation, (str,)),
+            by_layer=_checked("by_layer", by_layer, (str, type, ClassName)),
+            by_activation=_checked("by_activation", by_activation, (str,)),
         )
         super().__init__(model, **kwargs)
         self._rules, self.linear = rules, linear
@@ -176,9 +175,11 @@ class Overridden(Wrapper):
         return cache_of(self).conclusions.get(Overridden, find)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rules:
-    """Keeps the dicts out of the frameworks' tracking, which cannot save a class as a key."""
+class _Rules(types.SimpleNamespace):
+    """Keeps the dicts out of the frameworks' tracking, which cannot save a class as a key.
+
+    The cache looks into a namespace, and so sees a change to what a rule closes over.
+    """
 
     by_layer: dict[LayerKey, Override]
     by_activation: dict[str, Override]

@@ -115,6 +115,9 @@ def hvp(f: TensorFunction, x: Structure, vector: Structure) -> Structure:
     Returns:
         Tensors in the structure of `x`.
 
+    Raises:
+        ValueError: If a rule on the way is declared `linear=False`.
+
     Examples:
         >>> ops.convert_to_numpy(kgrad.ops.hvp(lambda x: x * x * x, [1.0, 2.0], 1.0)).tolist()
         [6.0, 12.0]

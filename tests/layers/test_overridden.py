@@ -1,6 +1,7 @@
 """Other backward passes for a model that is not edited."""
 
 import threading
+import warnings
 
 import keras
 import numpy as np
@@ -209,3 +210,116 @@ def test_it_saves_and_exports_with_its_rules(tmp_path):
 def test_bad_input(rules, message):
     with pytest.raises(ValueError, match=message):
         kgrad.gradient(kgrad.Overridden(spelt("layer"), **rules), X)
+
+
+ONE = np.ones((1, 1), "float32")
+
+
+def scale(value, activation=None, **keywords):
+    return layers.Dense(1, activation, False, keras.initializers.Constant(value), **keywords)
+
+
+class Quantizer(keras.Layer):
+    def call(self, z):
+        self.add_loss(ops.mean(ops.square(z - ops.stop_gradient(ops.round(z)))))
+        return ops.round(z)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_layers_own_loss_still_reaches_earlier_weights(mode):
+    net = keras.Sequential([keras.Input((1,)), scale(1.25), Quantizer(name="codes")])
+    model = kgrad.Overridden(net, by_layer={"codes": lambda upstream, x, y: 3 * upstream})
+    model.compile(keras.optimizers.SGD(1.0), "mse", **MODES[mode])
+    close(model.train_on_batch(ONE, 0 * ONE), 1 + 0.25**2)
+    close(1.25 - net.get_weights()[0].item(), 3 * 2 + 0.5)
+
+
+def test_second_derivatives_in_the_weights_survive():
+    second = scale(3.0, name="b")
+    net = keras.Sequential([keras.Input((1,)), scale(2.0), second])
+    model = kgrad.Overridden(net, by_layer={"b": lambda upstream, x, y: upstream * second.kernel})
+    expected = np.array([[18, 24], [24, 8]])  # This is the Hessian of (a b)^2.
+    close(kgrad.curvature(model, ONE, 0 * ONE, loss="mse") @ np.eye(2), expected)
+    found = kgrad.ops.hvp(lambda _: ops.square(model(ONE)), net.trainable_variables, 1.0)
+    close(found, expected.sum(1))
+    close(list(kgrad.weight_gradients(model, ONE, 0 * ONE, loss="mse").values()), [36, 24])
+
+
+def test_second_derivatives_in_a_keyword_argument_survive():
+    class Product(keras.Layer):
+        def call(self, x, other):
+            return x * x * other
+
+    x = keras.Input((1,))
+    net = keras.Model(x, Product(name="product")(x, other=3 * x))
+    model = kgrad.Overridden(net, by_layer={"product": lambda upstream, x, y: upstream * 6 * x * x})
+    close(kgrad.laplacian(model, 2 * ONE), 36)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("key", ["by_layer", "by_activation"])
+@pytest.mark.parametrize("kind", ["sigmoid", "softmax"])
+def test_a_cross_entropy_keeps_its_logits(kind, key, mode):
+    """The rule doubles the true gradient. One of the two rows is confidently wrong."""
+    kernel, x = np.float32([[-1, 0]]), np.float32([[30], [0.5]])
+    y = np.float32([[1, 0], [0, 1]])
+
+    def make():
+        head = layers.Dense(2, kind, False, keras.initializers.Constant(kernel), name="head")
+        return keras.Sequential([keras.Input((1,)), scale(1.0), head])
+
+    def doubled(upstream, inputs, p):
+        mean = p * upstream if kind == "sigmoid" else ops.sum(p * upstream, -1, keepdims=True)
+        found = 2 * p * (upstream - mean)
+        return found if key == "by_activation" else ops.matmul(found, kernel.T)
+
+    plain, losses, steps, first = make(), [], [], None
+    model = kgrad.Overridden(make(), **{key: {"head" if key == "by_layer" else kind: doubled}})
+    for each in (plain, model):
+        loss = "binary_crossentropy" if kind == "sigmoid" else "categorical_crossentropy"
+        each.compile(keras.optimizers.SGD(1.0), loss, **MODES[mode])
+        if each is model:  # The loss's input gradient follows the rule as well.
+            close(kgrad.loss_gradient(model, x[1:], y[1:]), 2 * first, rtol=1e-3)
+        first = kgrad.loss_gradient(each, x[1:], y[1:])
+        losses.append(each.train_on_batch(x, y))
+        steps.append([old - new for old, new in zip((1, kernel), each.get_weights())])
+    close(*losses)
+    close(steps[1], [2 * steps[0][0], (1 + (key == "by_activation")) * steps[0][1]], rtol=1e-3)
+
+
+def test_a_change_to_what_a_rule_reads_is_followed():
+    net, settings = keras.Sequential([keras.Input((1,)), layers.ReLU()]), {"slope": 1.0}
+    model = kgrad.Overridden(net, by_activation={"relu": lambda u, x, y: u * settings["slope"]})
+    close(kgrad.gradient(model, ONE), 1)
+    settings["slope"] = 2.0
+    close(kgrad.gradient(model, ONE), 2)
+
+
+def test_a_rule_that_is_not_linear_has_no_hessian():
+    model = kgrad.Overridden(spelt("layer"), by_activation={"relu": "guided"})
+    for kind in ("hessian", "gauss_newton"):
+        with pytest.raises(ValueError, match="linear=False"):
+            kgrad.curvature(model, X, normal(5, 2), loss="mse", kind=kind) @ np.ones(26)
+    with pytest.raises(ValueError, match="Hessian-vector product needs.*linear=False"):
+        kgrad.hvp(model, X, 1.0)
+
+
+def test_a_key_that_passes_over_a_relative_says_so():
+    net = keras.Sequential([keras.Input((1,)), layers.ReLU(), layers.ReLU(6), layers.ELU()])
+    with pytest.warns(UserWarning, match=r"'relu'.*does not cover \['relu6'\]"):
+        kgrad.Overridden(net, by_activation={"relu": soft})
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        kgrad.Overridden(net, by_activation={"relu": soft, "relu6": soft})
+
+
+def test_under_minimize_a_rule_reads_the_weights_that_are_tried():
+    second = scale(-3.0, name="b")
+    net = keras.Sequential([keras.Input((1,)), scale(2.0), second])
+    true = {"b": lambda upstream, x, y: upstream * second.kernel}
+    model, start, found = kgrad.Overridden(net, by_layer=true), net.get_weights(), []
+    for each in (net, model):
+        net.set_weights(start)
+        each.compile(loss="mse")
+        kgrad.minimize(each, ONE, 4 * ONE, max_iterations=3, verbose=0)
+        found.append(net.get_weights())
+    close(*found)

@@ -26,14 +26,14 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.keras_internals import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.torch import corrections, dataflow, identity
-from kgrad._backend.torch.randomness import freeze
+from kgrad._backend.torch import corrections, dataflow, identity, randomness
 
 _thread = threading.local()
 
 
 class TorchBackend(Backend):
     compiles = False
+    random_state = staticmethod(randomness.state)
     lacking_op = staticmethod(corrections.lacking_op)
 
     def vjp(
@@ -41,7 +41,7 @@ class TorchBackend(Backend):
     ) -> tuple[list[Tensor], Pullback, Any]:
         # The gradients are recorded, and so can be differentiated, only if recording is on now.
         corrected = corrections.corrected(is_repeated=torch.is_grad_enabled())
-        if getattr(_thread, "maps_rows", False):
+        if torch._C._are_functorch_transforms_active() and not getattr(_thread, "maps_range", 0):
             with corrected:
                 return _functional_vjp(fn, primals, variables)
         with corrected, torch.enable_grad():  # `evaluate` switches gradients off.
@@ -91,13 +91,17 @@ class TorchBackend(Backend):
         indices = keras.ops.arange(count, dtype="int32")
         if count > 1:
             try:
-                return torch.vmap(fn, chunk_size=chunk if count > chunk else None)(indices)
+                # A VJP in here takes the usual route, which tells a missing path from a zero.
+                with replaced(
+                    _thread, "maps_range", not torch._C._are_functorch_transforms_active()
+                ):
+                    return torch.vmap(fn, chunk_size=chunk if count > chunk else None)(indices)
             except RuntimeError:
                 pass  # An error that is not about vectorising comes again below.
         return torch.stack([fn(index) for index in indices])
 
     def map_rows(self, fn: Flat, tensors: list[Tensor]) -> list[Tensor]:
-        with replaced(_thread, "maps_rows", True), warnings.catch_warnings():
+        with replaced(_thread, "maps_range", False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
 
@@ -149,7 +153,7 @@ class TorchBackend(Backend):
 
     def freeze_randomness(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         # Keras's `Dropout` without a seed draws from torch's generator, not from its own state.
-        return freeze()
+        return randomness.freeze()
 
     @contextlib.contextmanager
     def reading(self, variables: Sequence[keras.Variable]) -> Iterator[None]:
@@ -167,6 +171,10 @@ class TorchBackend(Backend):
             return self.to_numpy(tensor)  # It fails inside `vmap`, and on the meta device.
         return None
 
+    def holds_anywhere(self, flag: Tensor) -> bool:
+        with self.excusing_host_reads():  # The flag only decides a test, and reaches no result.
+            return bool(torch.func.debug_unwrap(flag).any())
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16:
             return tensor.numpy(force=True)
@@ -180,21 +188,25 @@ class TorchBackend(Backend):
 def _functional_vjp(
     fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable]
 ) -> tuple[list[Tensor], Pullback, Any]:
-    """The VJP by `torch.func`, which alone works inside `vmap`. No path gives zeros, not `None`."""
-    auxes = []
+    """The VJP by `torch.func`, which alone works inside `vmap`.
+
+    A source with no path gets zeros, unless none of them has one.
+    """
+    auxes, has_path = [], []
 
     def pure(sources: list[Tensor]) -> list[Tensor]:
         values = zip(variables, sources[len(primals) :])
         with Scope(values):
             outputs, aux = fn(sources[: len(primals)])
         auxes.append(aux)
+        has_path.append(any(output.requires_grad for output in outputs))
         return outputs
 
     outputs, pull = torch.func.vjp(pure, [*primals, *(variable.value for variable in variables)])
 
     def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
         filled = [torch.zeros_like(y) if up is None else up for up, y in zip(upstreams, outputs)]
-        return pull(filled)[0]
+        return pull(filled)[0] if has_path[0] else [None] * (len(primals) + len(variables))
 
     return outputs, pullback, auxes[0]
 

@@ -1,6 +1,7 @@
 """Replay torch's random numbers on one thread, without moving the generator that threads share."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -21,8 +22,7 @@ _private = _Private()
 def freeze() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """Return a context in which this thread always draws what it would draw next from now."""
     start = (_private.generator or torch.default_generator).get_state()
-    devices = [device for device in (torch.cuda, torch.xpu) if device.is_initialized()]
-    devices += [torch.mps] * torch.backends.mps.is_available()
+    devices = _accelerators()
     states = [device.get_rng_state() for device in devices]
 
     @contextlib.contextmanager
@@ -38,6 +38,18 @@ def freeze() -> Callable[[], contextlib.AbstractContextManager[Any]]:
             yield
 
     return replay
+
+
+def state() -> bytes:
+    states = [(_private.generator or torch.default_generator).get_state()]
+    states += [device.get_rng_state() for device in _accelerators()]
+    # Inside `vmap` or a mode of kgrad's own, `numpy` is not to be had.
+    return b"".join(ctypes.string_at(each.data_ptr(), each.numel()) for each in states)
+
+
+def _accelerators() -> list[Any]:
+    devices = [device for device in (torch.cuda, torch.xpu) if device.is_initialized()]
+    return devices + [torch.mps] * torch.backends.mps.is_available()
 
 
 class _PrivateDraws(TorchDispatchMode):
