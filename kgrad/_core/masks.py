@@ -26,6 +26,10 @@ class _MaskWriter(keras.Layer):
 
 _read = _MaskReader(name="read_mask", autocast=False, dtype="float32")
 _write = _MaskWriter(name="write_mask", autocast=False, dtype="float32")
+# In Keras's NNX mode, a layer that is made outside a trace may not have its first call inside one.
+if getattr(keras.config, "is_nnx_enabled", bool)():
+    for _layer in (_read, _write):
+        _layer(ops.zeros(1))
 
 
 def get_mask(tensor: Tensor) -> Tensor | None:

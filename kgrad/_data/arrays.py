@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import native
+from kgrad._backend.keras_internals import float64_advice
 from kgrad._core.structures import floats_of, is_list_of_numbers, map_present
 from kgrad._core.types import Data, Structure
 from kgrad._data.frames import is_frame, is_pandas
@@ -63,8 +64,8 @@ def warn_if_rounded(x: Structure) -> None:
         if (error > 1e-3 * np.where(spread > 0, spread, 1)).any():
             warnings.warn(
                 f"The model's input asks for float64, but on {keras.config.backend()} Keras may "
-                "round it to float32, which is too coarse for this data. Enable float64 before "
-                "building the model with `keras.config.set_x64_mode('explicit_x64')`.",
+                "round it to float32, which is too coarse for this data. For float64, "
+                f"{float64_advice()}.",
                 stacklevel=4,
             )
 

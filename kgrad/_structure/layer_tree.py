@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from kgrad._backend.keras_internals import direct_sublayers, float64_is_honoured
+from kgrad._backend.keras_internals import direct_sublayers, float64_advice, float64_is_honoured
 
 
 class Site(NamedTuple):
@@ -125,8 +125,7 @@ def require_honest_precision(model: keras.Layer) -> None:
     if precise and not float64_is_honoured():
         raise ValueError(
             f"Layer '{precise[-1].name}' asks for float64, but on {keras.config.backend()} Keras "
-            "would silently compute it in float32. Use float32, or enable float64 before building "
-            "the model with `keras.config.set_x64_mode('explicit_x64')`."
+            f"would silently compute it in float32. Use float32, or {float64_advice()}."
         )
 
 
