@@ -1,4 +1,4 @@
-"""Peak memory against rows and against solver steps. Each figure has a fresh process."""
+"""Peak memory against rows, steps and layers. Each figure has a fresh process."""
 
 import functools
 import json
@@ -36,6 +36,35 @@ def query(name, rows):
         result = function(model, x, verbose=0)
         seconds = time.perf_counter() - started
     return peak.megabytes - sum(each.nbytes for each in keras.tree.flatten(result)) / 2**20, seconds
+
+
+def embedding(name, steps):
+    """Working memory for 128 texts of that many steps, and a table of 3,000 words."""
+    parts = [layers.Embedding(3000, 2), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((steps,), dtype="int32"), *parts])
+    x = np.random.default_rng(0).integers(0, 3000, (128, steps))
+    function = functools.partial(
+        getattr(kgrad, name), model, x, np.ones(128), loss="mse", verbose=0
+    )
+    function()
+    with PeakMemory() as peak:
+        started = time.perf_counter()
+        function()
+        seconds = time.perf_counter() - started
+    return peak.megabytes, seconds
+
+
+def overridden(_, depth):
+    """The first query of a network with that many overridden activations, after one of another."""
+    for count in (2, depth):
+        parts = [layers.Dense(4, "tanh") for _ in range(count)]
+        net = keras.Sequential([keras.Input((4,)), *parts])
+        with PeakMemory() as peak:
+            started = time.perf_counter()
+            model = kgrad.Overridden(net, by_activation={"tanh": lambda upstream, x, y: upstream})
+            kgrad.gradient(model, np.ones((2, 4)))
+            seconds = time.perf_counter() - started
+    return peak.megabytes, seconds
 
 
 class Cell(keras.Layer):
@@ -80,11 +109,14 @@ def main():
     print("\n| work | sizes | peak, MB | time ratio |\n|---|---|--:|--:|")
     for function, name, sizes in [
         *(("query", name, (100_000, 1_000_000)) for name in ("gradient", "hessian", *OF_WEIGHTS)),
+        *(("embedding", name, (200, 2000)) for name in OF_WEIGHTS),
+        ("overridden", "Overridden", (15, 150)),
         *(("solver", name, (20, 200)) for name in ("FixedPoint", "unrolled")),
     ]:
         (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)
         # A solver's time includes compiling, so its ratio would say nothing.
-        unit, ratio = ("rows", f"{slow / quick:.1f}") if function == "query" else ("steps", "")
+        ratio = "" if function == "solver" else f"{slow / quick:.1f}"
+        unit = {"query": "rows", "overridden": "layers"}.get(function, "steps")
         print(
             f"| {name} | {sizes[0]:,} and {sizes[1]:,} {unit} "
             f"| {small:.0f} and {large:.0f} | {ratio} |",
@@ -95,6 +127,6 @@ def main():
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         function, *arguments = json.loads(sys.argv[1])
-        print(json.dumps({"query": query, "solver": solver}[function](*arguments)))
+        print(json.dumps(globals()[function](*arguments)))
     else:
         main()

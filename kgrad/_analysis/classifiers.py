@@ -1,6 +1,7 @@
 """Which outputs are the logits of a classifier. A distribution shows itself; see `heads`."""
 
 import functools
+import re
 import warnings
 
 import keras
@@ -39,6 +40,24 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
     )
 
 
+def binary_thresholds(model: keras.Layer, layout: Structure) -> tuple[float | None, ...]:
+    """For each output, the value that parts two classes, if a binary cross-entropy shows it."""
+    inner = forward_model(task_of(unwrap(model)))
+    loss = getattr(model, "loss", None) or getattr(inner, "loss", None)
+    if all(_threshold_of(each) is None for each in tree.flatten(loss)):
+        return (None,) * len(tree.flatten(layout))
+    return tuple(map(_threshold_of, per_output(inner, layout, loss)))
+
+
+def _threshold_of(loss: LossLike) -> float | None:
+    if isinstance(loss, losses.BinaryCrossentropy | losses.BinaryFocalCrossentropy):
+        return 0.0 if loss.get_config()["from_logits"] else 0.5
+    name = loss if isinstance(loss, str) else getattr(getattr(loss, "func", loss), "__name__", "")
+    if not re.fullmatch("bce|binary_?(focal_?)?crossentropy", name.lower()):
+        return None
+    return 0.0 if getattr(loss, "keywords", {}).get("from_logits") else 0.5
+
+
 def _is_on_logits(loss: LossLike) -> bool:
     if isinstance(loss, functools.partial):
         return "categorical" in getattr(loss.func, "__name__", "") and bool(
@@ -63,3 +82,13 @@ def warn_of_sum(analysis: Analysis, of_logits: bool) -> None:
         )
     advice = ' Pass target="predicted" or an index; or target="sum" to keep the sum.'
     warnings.warn(message + advice, stacklevel=2)
+
+
+@remembered
+def warn_of_no_classes(analysis: Analysis) -> None:
+    warnings.warn(
+        f"Model '{task_of(analysis.model).name}' has one output, which is not known to be a "
+        "sigmoid or a logit, so target='predicted' takes it as it is. If it stands for two "
+        "classes, compile the model with its binary cross-entropy.",
+        stacklevel=2,
+    )

@@ -77,7 +77,7 @@ def integrated_gradients(
     """
     steps = require_count("steps", steps)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    batching = Batching.of(batch_size, verbose, None, jit_compile)
+    batching = Batching.of(batch_size, verbose, jit_compile=jit_compile)
     query = prepare_explanation(Question(model, selection, batching), x)
     require_integrable(query)
     start, is_data = baseline_of(query, baseline, baseline_input)

@@ -7,10 +7,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from keras import ops, tree
 
+from kgrad._attributions.padding import Padding
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
-from kgrad._core.tensors import at_least_float32
+from kgrad._core.taps import tapped
+from kgrad._core.tensors import at_least_float32, tile_rows
 from kgrad._core.types import Structure
 from kgrad._data.rows import resize_rows
 from kgrad._engine.loop import Kernel, Step
@@ -95,7 +97,7 @@ class Neighbourhood:
         self._point = point = batch.x if self._split else self._function.open(batch.x)[0]
         #: The value of each leaf at the data.
         self.leaves = [at_least_float32(tree.flatten(point)[at]) for at in self._positions]
-        self.center = self.leaves
+        self.center, self._padding = self.leaves, Padding(query.function, batch.x)
         if self._split:
             split = self._split
             self._affine = Linearization(lambda x: (split.affine(x), None), batch.x)
@@ -137,7 +139,7 @@ class Neighbourhood:
     def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
         """The gradients at `points`, `(group, rows, ...)`, summed with `weights`, `(group,)`."""
         group = weights.shape[0]
-        run, chosen = self._runner(group), _tile(self.chosen, group)
+        run, chosen = self._runner(group), tile_rows(self.chosen, group)
         linearized = Linearization(
             lambda leaves: (
                 self._function.target.scalar(self._function.pick(run(leaves))[0], chosen),
@@ -158,14 +160,19 @@ class Neighbourhood:
         return self._affine.pull(gradients) if self._split else gradients
 
     def _runner(self, copies: int) -> Callable[[list[Tensor]], ForwardPass]:
+        run = self._plain_runner(copies)
+
+        def with_padding(leaves: list[Tensor]) -> ForwardPass:
+            with tapped(self._padding.taps(copies)):
+                return run(leaves)
+
+        return with_padding
+
+    def _plain_runner(self, copies: int) -> Callable[[list[Tensor]], ForwardPass]:
         if split := self._split:
             return lambda z: self._function.watch(functools.partial(split.rest, z[0], False))
-        x, known = tree.map_structure(lambda each: _tile(each, copies), (self.batch.x, self._point))
+        x, known = tree.map_structure(
+            lambda each: tile_rows(each, copies), (self.batch.x, self._point)
+        )
         point, run = self._function.open(x, known=known)
         return lambda leaves: run(replace_leaves(point, self._positions, leaves))
-
-
-def _tile(tensor: Tensor | None, copies: int) -> Structure:
-    if tensor is None or copies == 1:
-        return tensor
-    return ops.tile(tensor, (copies, *[1] * (len(tensor.shape) - 1)))

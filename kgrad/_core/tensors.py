@@ -73,6 +73,13 @@ def flat_matmul(tensor: Tensor, matrix: Tensor) -> Tensor:
     return ops.reshape(product, (*ops.shape(tensor)[:-1], matrix.shape[1]))
 
 
+def tile_rows(tensor: Tensor | None, copies: int) -> Structure:
+    """That many copies of the batch, one after another."""
+    if tensor is None or copies == 1:
+        return tensor
+    return ops.tile(tensor, (copies, *[1] * (len(tensor.shape) - 1)))
+
+
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum every axis but the batch."""
     rank = len(tensor.shape)

@@ -20,7 +20,9 @@ def is_stream(x: Data) -> bool:
     return isinstance(x, keras.utils.PyDataset) or hasattr(x, "__iter__")
 
 
-def elements(x: Data, steps: int | None) -> tuple[Iterator[Any], int | None]:
+def elements(
+    x: Data, steps: int | None, has_steps: bool = False
+) -> tuple[Iterator[Any], int | None]:
     """The batches of a stream as it gives them, and their number if it is known."""
     iterator: Iterator[Any]
     if isinstance(x, keras.utils.PyDataset):
@@ -32,16 +34,18 @@ def elements(x: Data, steps: int | None) -> tuple[Iterator[Any], int | None]:
     else:
         count, iterator, endless = _length(x), iter(x), False
     if steps is None and endless:
-        raise endless_error("never ends")
+        raise endless_error("never ends", has_steps)
     if steps is not None:
         iterator, count = itertools.islice(iterator, steps), min(steps, count or steps)
     return iterator, count
 
 
-def endless_error(symptom: str) -> ValueError:
+def endless_error(symptom: str, has_steps: bool) -> ValueError:
+    """`has_steps` says whether the caller has an argument `steps` that counts batches."""
+    remedy = "Say how many batches to read with `steps=`, or pass" if has_steps else "Pass"
     return ValueError(
-        f"`x` {symptom}. Say how many batches to read with `steps=`, or pass a part of it, such "
-        "as `dataset.take(n)` or `itertools.islice(generator, n)`."
+        f"`x` {symptom}. {remedy} a part of it, such as `dataset.take(n)` or "
+        "`itertools.islice(generator, n)`."
     )
 
 

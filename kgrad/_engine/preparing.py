@@ -34,7 +34,7 @@ def read_data(
     require_built(model)
     preprocess = setting_for(question.model, question.selection.preprocess)
     targets = None if question.loss is None else (y, sample_weight)
-    source = Source(model, x, batching.steps, preprocess, targets)
+    source = Source(model, x, batching.steps, preprocess, targets, batching.has_steps)
     analysis = analyse_data(source.model, source.first, batching.batch_size)
     return source, analysis if question.of_weights else at_present_zeros(analysis)
 

@@ -1,6 +1,7 @@
 """What a call asks of a model, apart from the data."""
 
 import dataclasses
+from types import EllipsisType
 from typing import NamedTuple, Self
 
 import keras
@@ -18,13 +19,15 @@ class Batching:
     verbose: str | int = "auto"
     steps: int | None = None
     jit_compile: str | bool = "auto"
+    #: Whether the function that was called has such a `steps`.
+    has_steps: bool = False
 
     @classmethod
     def of(
         cls,
         batch_size: int | None,
         verbose: str | int,
-        steps: int | None = None,
+        steps: int | None | EllipsisType = ...,
         jit_compile: str | bool = "auto",
     ) -> Self:
         if verbose not in ("auto", 0, 1, 2):
@@ -34,8 +37,9 @@ class Batching:
                 "`jit_compile` must be 'auto', True or False. "
                 f"Received: jit_compile={jit_compile!r}"
             )
-        batch_size, steps = optional_count("batch_size", batch_size), optional_count("steps", steps)
-        return cls(batch_size, verbose, steps, jit_compile)
+        count = None if isinstance(steps, EllipsisType) else optional_count("steps", steps)
+        batch_size = optional_count("batch_size", batch_size)
+        return cls(batch_size, verbose, count, jit_compile, has_steps=steps is not ...)
 
 
 class Question(NamedTuple):

@@ -32,9 +32,11 @@ class Source:
         steps: int | None = None,
         preprocess: bool | None = False,
         targets: tuple[Data, Data] | None = None,
+        has_steps: bool = False,
     ) -> None:
         """`targets` is `(y, sample_weight)`, if they are wanted; a stream brings its own."""
         self.model, self._preprocess, self._has_targets = model, preprocess, targets is not None
+        self._has_steps = has_steps
         #: The number of rows, where it is known.
         self.rows: int | None = None
         #: Whether nothing says that the stream will end.
@@ -42,7 +44,7 @@ class Source:
         count, stream = None, x if is_stream(x) else rows_unless_padded(model, x)
         self.is_stream = stream is not None
         if self.is_stream:
-            iterator, count = elements(stream, steps)
+            iterator, count = elements(stream, steps, has_steps)
             self._rest = self._inputs_of(stream, iterator)
             self.open_ended = count is None
             if targets is not None and any(each is not None for each in targets):
@@ -110,7 +112,9 @@ class Source:
 
     def check_growth(self, nbytes: int) -> None:
         if self.open_ended and nbytes > MAX_OPEN_BYTES:
-            raise endless_error(f"filled {MAX_OPEN_BYTES / 2**30:g} GiB with no sign of ending")
+            raise endless_error(
+                f"filled {MAX_OPEN_BYTES / 2**30:g} GiB with no sign of ending", self._has_steps
+            )
 
     def _inputs_of(
         self, stream: Data, iterator: Iterator[Data]
@@ -142,7 +146,9 @@ class Source:
         yield self.first, self.first_targets
         for index, (x, *rest) in enumerate(self._rest if self.is_stream else (), 1):
             if self.open_ended and index >= MAX_OPEN_BATCHES:
-                raise endless_error(f"gave {MAX_OPEN_BATCHES:,} batches with no sign of ending")
+                raise endless_error(
+                    f"gave {MAX_OPEN_BATCHES:,} batches with no sign of ending", self._has_steps
+                )
             arrays, targets = self._arrays(self.labels.in_order(f"Batch {index} of `x`", x), *rest)
             if layout_of(arrays) != layout_of(self.first) and not self._fits(arrays):
                 raise ValueError(

@@ -10,7 +10,12 @@ from keras import ops, tree
 
 from kgrad._analysis.analysis import Analysis, analyse_tensors
 from kgrad._analysis.cache import Cache, remembered
-from kgrad._analysis.classifiers import logit_outputs, warn_of_sum
+from kgrad._analysis.classifiers import (
+    binary_thresholds,
+    logit_outputs,
+    warn_of_no_classes,
+    warn_of_sum,
+)
 from kgrad._analysis.heads import head_of
 from kgrad._analysis.integers import as_tensors
 from kgrad._analysis.points import probe_point
@@ -53,6 +58,8 @@ class ModelFunction(NamedTuple):
     selection: Selection
     #: The positions of the outputs that are known to be a classifier's logits.
     logit_positions: frozenset[int]
+    #: For each output, what `binary_thresholds` says, if the target is the predicted class.
+    thresholds: tuple[float | None, ...]
     #: Whether no `output` means all of them, as it does for a loss.
     spans_outputs: bool
     #: Identifies what a `target` function computes. `None` if that cannot be seen.
@@ -74,8 +81,9 @@ class ModelFunction(NamedTuple):
         code = target.key(analysis.model)
         chosen = target.kind, code, selection.output, selection.wrt, selection.logits
         cache = Cache() if code is None else analysis.cache
-        key = analysis.key, chosen, logits, spans_outputs
-        return cls(analysis, selection, logits, spans_outputs, code, key, cache)
+        thresholds = binary_thresholds(given, analysis.layout) if target.kind == "predicted" else ()
+        key = analysis.key, chosen, logits, thresholds, spans_outputs
+        return cls(analysis, selection, logits, thresholds, spans_outputs, code, key, cache)
 
     @classmethod
     def at_tensors(cls, given: keras.Layer, selection: Selection, x: Structure) -> Self:
@@ -227,17 +235,20 @@ class ModelFunction(NamedTuple):
             head = head_of(self.analysis, position).value
         if head.kind in ("plain", "unknown") and position in self.logit_positions:
             head = Head("logits")
+        if self.thresholds and (len(y.shape) == 1 or (head.axis and y.shape[head.axis] == 1)):
+            head = head._replace(threshold=self._threshold(head, position))
         if not self.selection.logits:
             return y, head
         if head.kind == "logits":
-            return y, Head("scores")
+            return y, Head("scores", threshold=head.threshold)
         if head.logits is None:
             raise ValueError(
                 f"`logits=True` needs an output that comes straight from a softmax or sigmoid "
                 f"layer or `activation`, and that of model '{self.model.name}' does not. If it "
                 "already gives logits, drop the argument."
             )
-        return head.logits, Head("scores" if head.kind == "softmax" else "plain", axis=head.axis)
+        kind, threshold = "scores" if head.kind == "softmax" else "plain", head.threshold and 0.0
+        return head.logits, Head(kind, axis=head.axis, threshold=threshold)
 
     def warn_if_logits_are_summed(self, y: Tensor, head: Head) -> None:
         if self.target.kind == "default" and head.kind == "logits" and static_size([y]) != 1:
@@ -275,6 +286,13 @@ class ModelFunction(NamedTuple):
     ) -> Callable[[Structure], ForwardPass]:
         """`run`, refusing a detour through NumPy. Only the user's own code can take one."""
         return run if self.analysis.is_read else functools.partial(without_detours, run)
+
+    def _threshold(self, head: Head, position: int) -> float | None:
+        """The value that parts the two classes for which one output stands."""
+        known = {"sigmoid": 0.5, "logits": 0.0}.get(head.kind, self.thresholds[position])
+        if known is None:
+            warn_of_no_classes(self.analysis)
+        return known
 
     def _by_name(self, point: Structure) -> dict[str, Structure]:
         return {self.wrt: point} if isinstance(self.wrt, str) else point

@@ -76,7 +76,14 @@ class Target:
                 )
 
     def choose(self, y: Tensor, head: Head, indices: Tensor | None = None) -> Tensor | None:
-        """Flag the entries of `y` that are summed into one number per row; `None` for all."""
+        """Flag the entries of `y` that are summed into one number per row; `None` for all.
+
+        For the predicted one of two classes in one output, it is floats instead: on a further
+        axis, the factor and the offset that turn each entry into the score of that class.
+        """
+        if self.kind == "predicted" and head.threshold is not None:
+            sign = ops.where(y > head.threshold, 1.0, -1.0)
+            return ops.stack([sign, (1 - sign) * head.threshold], -1)
         if self.kind == "index":
             if indices is None:
                 self.check_range(tuple(y.shape))
@@ -136,6 +143,9 @@ def class_of(y: Tensor, head: Head, chosen: Tensor | None) -> Tensor:
     """For each row, the one class that is `chosen`; -1 if there are several."""
     if chosen is None:
         return ops.zeros_like(sum_rows(at_least_float32(y))) - 1
+    if is_float(chosen):
+        share = ops.mean(as_matrix([ops.cast(chosen[..., 0] > 0, "float32")]), 1)
+        return ops.where(ops.logical_or(share == 0, share == 1), share, -1.0)
     flags = ops.cast(chosen, "float32")
     if head.axis is None:
         flags = as_matrix([flags])
@@ -147,7 +157,11 @@ def class_of(y: Tensor, head: Head, chosen: Tensor | None) -> Tensor:
 
 
 def _keep(y: Tensor, chosen: Tensor | None) -> Tensor:
-    return y if chosen is None else ops.where(chosen, y, ops.zeros_like(y))
+    if chosen is None:
+        return y
+    if is_float(chosen):
+        return at_least_float32(y) * chosen[..., 0] + chosen[..., 1]
+    return ops.where(chosen, y, ops.zeros_like(y))
 
 
 def _flag_largest(y: Tensor, axis: int | None) -> Tensor:

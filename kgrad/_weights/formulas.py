@@ -82,15 +82,46 @@ class _Products(Gradients):
 
 
 class _Lookups(Gradients):
+    """The gradients of a table of `count` entries. `ids` is `(rows, steps)`."""
+
     def __init__(self, ids: Tensor, upstream: Tensor, count: int) -> None:
-        super().__init__(
-            lambda: ops.matmul(ops.one_hot(ids, count, axis=1, dtype=upstream.dtype), upstream)
-        )
-        self._ids, self._upstream = ids, upstream
+        super().__init__(lambda: _summed_by(ids, upstream, count))
+        self._ids, self._upstream, self._count = ids, upstream, count
 
     def squared_norms(self) -> tuple[Tensor, Tensor]:
-        same = self._ids[:, :, None] == self._ids[:, None]
-        return _sum_of(ops.where(same, _gram(self._upstream), 0))
+        return _sum_of(ops.square(self._by_id()[1]), signed=False)
+
+    def summed_squares(self, counted: Tensor) -> Tensor:
+        ids, sums = self._by_id()
+        squares = ops.reshape(ops.square(sums) * counted[:, None, None], (-1, sums.shape[2]))
+        return ops.segment_sum(squares, ops.reshape(ids, (-1,)), self._count)
+
+    def _by_id(self) -> tuple[Tensor, Tensor]:
+        """Each row's ids in order, and at the first step of each id the sum of its upstreams."""
+        steps, order = self._ids.shape[1], ops.argsort(self._ids, axis=1)
+        ids = ops.take_along_axis(self._ids, order, axis=1)
+        is_new = ids != ops.pad(ids, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
+        slots = ops.cumsum(ops.cast(is_new, "int32"), axis=1) - 1
+        sums = _summed_by(slots, _take_steps(self._upstream, order), steps)
+        return ids, ops.where(is_new[..., None], _take_steps(sums, slots), 0)
+
+
+def _summed_by(slots: Tensor, values: Tensor, count: int) -> Tensor:
+    """Within each row, add up the steps of `values` that share a slot: `(rows, count, width)`."""
+    rows, _, width = values.shape
+    sums = ops.segment_sum(ops.reshape(values, (-1, width)), _flat(slots, count), rows * count)
+    return ops.reshape(sums, (rows, count, width))
+
+
+def _take_steps(values: Tensor, steps: Tensor) -> Tensor:
+    taken = ops.take(ops.reshape(values, (-1, values.shape[2])), _flat(steps, steps.shape[1]), 0)
+    return ops.reshape(taken, values.shape)
+
+
+def _flat(indices: Tensor, count: int) -> Tensor:
+    """Indices into rows of `count` entries, as indices into all those rows joined."""
+    starts = count * ops.arange(indices.shape[0], dtype="int32")
+    return ops.reshape(ops.cast(indices, "int32") + starts[:, None], (-1,))
 
 
 def formula_gradients(

@@ -211,7 +211,7 @@ def _values(query: Query, batch: Batch) -> Tensor:
     """What is differentiated, `(rows,)`."""
     function, run = query.function, query.function.run(batch.x)
     if query.question.loss is not None:
-        return query.loss(batch).per_example(function, run.outputs)
+        return query.loss(batch).per_example(function, run.outputs, run.heads)
     y, head = function.pick(run)
     function.warn_if_logits_are_summed(y, head)
     return function.target.scalar(y, function.target.choose(y, head, batch.indices))

@@ -123,7 +123,12 @@ def weight_gradient_norms(
     """
     selection = Selection.of(target, output, None, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
-    examples = _examples(Question(model, selection, batching), x, y, weights, loss, sample_weight)
+    return norms_of(
+        _examples(Question(model, selection, batching), x, y, weights, loss, sample_weight)
+    )
+
+
+def norms_of(examples: ExampleGradients) -> np.ndarray:
     norms = (np.sqrt(np.maximum(squares, 0)) for squares in examples.squared_norms())
     return collect(examples.query, "norm of the weight gradient", norms, 1)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from kgrad._analysis.integers import as_tensors
 from kgrad._core.state import isolated
+from kgrad._core.structures import map_present
 from kgrad._core.types import Data, Logs, Structure, TargetLike, Wrt
 from kgrad._data.rows import join_rows, slice_rows
 from kgrad._data.streams import is_stream
@@ -100,7 +101,7 @@ class InputGradient(SamplingCallback):
     def inputs(self) -> Structure:
         """The rows that `gradients` belongs to."""
         self._require_finished()
-        return join_rows(self._pieces()) if self._pieces() else self._x
+        return map_present(_decoded, join_rows(self._pieces())) if self._pieces() else self._x
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.history, self._gradients, self._earlier_weights = {}, None, set()
@@ -179,6 +180,15 @@ class InputGradient(SamplingCallback):
                 "`InputGradient` has no results until `fit` has finished. Pass it as "
                 "`model.fit(..., callbacks=[callback])`; with `every=`, `history` fills on the way."
             )
+
+
+def _decoded(array: np.ndarray) -> Structure:
+    """TensorFlow hands strings over as bytes. `predict` takes a vector of `str`, or a tensor."""
+    if not (array.dtype.hasobject and array.size and isinstance(array.flat[0], bytes)):
+        return array
+    if array.ndim > 1:
+        return ops.convert_to_tensor(array.tolist(), "string")
+    return np.array([each.decode(errors="replace") for each in array], object)
 
 
 def _checksum(model: keras.Model) -> int:

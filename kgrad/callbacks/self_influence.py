@@ -1,24 +1,30 @@
 """How hard training has to work for each example (TracIn; Pruthi and others, 2020)."""
 
-import functools
+import dataclasses
 from collections.abc import Iterator
 
 import keras
 import numpy as np
 from keras import ops
 
+from kgrad._backend.keras_internals import schedule_of, steps_taken
 from kgrad._core.types import Data, Logs
 from kgrad._data.streams import is_stream
-from kgrad._function.selection import require_preprocess
-from kgrad._settings.arguments import optional_count, require_count
+from kgrad._engine.preparing import prepare
+from kgrad._engine.question import Batching, Question
+from kgrad._function.loss import DataLoss
+from kgrad._function.selection import Selection
+from kgrad._settings.arguments import require_count
 from kgrad._weights.choosing import WeightsLike
-from kgrad._weights.queries import weight_gradient_norms
+from kgrad._weights.per_example import ExampleGradients
+from kgrad._weights.queries import norms_of
 
 
 class SelfInfluence(keras.callbacks.Callback):
     """Sums, over epochs, the learning rate times each example's squared weight gradient.
 
-    Wrong labels score high. Training is left as it would have been.
+    The rate is the mean since the last measurement. Wrong labels score high. Training is left as
+    it would have been.
 
     Args:
         x, y: The examples to score, as for `kgrad.weight_gradient_norms`.
@@ -54,16 +60,9 @@ class SelfInfluence(keras.callbacks.Callback):
                 f"y={y!r:.100}"
             )
         self.every = require_count("every", every)
-        self._norms = functools.partial(
-            weight_gradient_norms,
-            x=x,
-            y=y,
-            weights=weights,
-            sample_weight=sample_weight,
-            preprocess=require_preprocess(preprocess),
-            batch_size=optional_count("batch_size", batch_size),
-            verbose=0,
-        )
+        self._data, self._weights = (x, y, sample_weight), weights
+        self._selection = Selection.of(None, None, None, False, preprocess)
+        self._batching = Batching.of(batch_size, 0)
         self._scores: np.ndarray | None = None
 
     @property
@@ -77,24 +76,35 @@ class SelfInfluence(keras.callbacks.Callback):
         return self._scores
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._scores = None
+        self._scores, self._schedule = None, schedule_of(self.model.optimizer)
+        self._rates: list[float] = []
+        self._first_step: int | None = None
         # Measure once now, so that data which does not fit the model fails before training.
         if self.model.built:
-            self._norms(self.model)
+            self._norms()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        # At the end of the epoch, another callback may have set the rate for the next.
-        if not batch:
-            self._rate = self._present_rate()
+        if self._schedule is None:  # Another callback may set the rate at any batch.
+            self._rates.append(float(ops.convert_to_numpy(self.model.optimizer.learning_rate)))
+        elif self._first_step is None:
+            self._first_step = steps_taken(self.model.optimizer)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (epoch + 1) % self.every == 0:
-            optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-            scheduled = not isinstance(optimizer.get_config()["learning_rate"], float)
-            added = (self._present_rate() if scheduled else self._rate) * self._norms(
-                self.model
-            ) ** 2
+            added = self._mean_rate() * self._norms() ** 2
             self._scores = added if self._scores is None else self._scores + added
+            self._rates, self._first_step = [], None
 
-    def _present_rate(self) -> float:
-        return float(ops.convert_to_numpy(self.model.optimizer.learning_rate))
+    def _mean_rate(self) -> float:
+        """The mean over the steps since the last measurement."""
+        if self._schedule is None or self._first_step is None:
+            return float(np.mean(self._rates))
+        # Under `minimize` the optimizer takes no step.
+        end = max(steps_taken(self.model.optimizer), self._first_step + 1)
+        steps = (ops.convert_to_tensor(step) for step in range(self._first_step, end))
+        return float(np.mean([ops.convert_to_numpy(self._schedule(step)) for step in steps]))
+
+    def _norms(self) -> np.ndarray:
+        loss = dataclasses.replace(DataLoss.of(self.model), is_unclipped=True)
+        question = Question(self.model, self._selection, self._batching, loss, of_weights=True)
+        return norms_of(ExampleGradients(prepare(question, *self._data), self._weights))

@@ -255,3 +255,48 @@ def test_many_steps_are_still_gauss_legendre(count):
 
 def test_a_hundred_thousand_steps():
     close(kgrad.integrated_gradients(square(), [[3.0]], steps=100_000).values, 9)
+
+
+@pytest.mark.parametrize("padding", [0.0, -1.0])
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_padding_stays_masked_along_the_path_and_under_noise(padding, batch_size):
+    parts = [layers.Masking(padding), layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((4, 1)), *parts])
+    x = np.float32([[1, 2, padding, padding], [3, padding, padding, padding]])[..., None]
+    slopes = np.float32([[0.5, 0.5, 0, 0], [1, 0, 0, 0]])[..., None]
+    close(kgrad.smoothgrad(model, x, samples=6, batch_size=batch_size).values, slopes)
+    for baseline in (0.0, 5.0):
+        found = kgrad.integrated_gradients(model, x, baseline=baseline, batch_size=batch_size)
+        close([found.values, found.delta], [slopes * (x - baseline), 0])
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "hidden", "logit", "logits=True"])
+def test_one_output_stands_for_two_classes(kind):
+    activation = {"hidden": lambda z: ops.sigmoid(z), "logit": None}.get(kind, "sigmoid")
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, activation, False, "ones")])
+    if kind in ("hidden", "logit"):
+        model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=kind == "logit"))
+    x, asked = np.float32([[-3], [0.2]]), {"target": "predicted", "logits": kind == "logits=True"}
+    p, of_logit = 1 / (1 + np.exp(-x)), "logit" in kind
+    slopes = np.ones_like(x) if of_logit else p * (1 - p)
+    close(kgrad.gradient(model, x, **asked), np.sign(x) * slopes)
+    close(kgrad.jacobian(model, x, **asked), np.sign(x) * slopes)
+    close(kgrad.gradient(model, x, logits=asked["logits"]), slopes)
+    (found,) = kgrad.weight_gradients(model, x, **asked).values()
+    close(found[:, 0], np.abs(x) * slopes)
+    # The class is that at the data, though the other one is predicted on part of the path.
+    shares = kgrad.integrated_gradients(model, x, baseline=-1.0, **asked)
+    change = x + 1 if of_logit else p - 1 / (1 + np.e)
+    close(shares.values, np.sign(x) * change)
+    assert "class 0" in shares.plot(0).get_title().lower()
+
+
+def test_one_plain_output_has_no_predicted_class():
+    with pytest.warns(UserWarning, match="not known to be a sigmoid or a logit"):
+        close(kgrad.gradient(function_model(lambda x: 2 * x, 1), [[-3.0]], target="predicted"), 2)
+
+
+def test_endless_data_is_not_told_to_pass_steps(monkeypatch):
+    monkeypatch.setattr("kgrad._engine.source.MAX_OPEN_BATCHES", 3)
+    with pytest.raises(ValueError, match="no sign of ending. Pass a part of it"):
+        kgrad.integrated_gradients(mlp(), (X for _ in iter(int, 1)), target=0)

@@ -9,7 +9,7 @@ from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.data import Rows, dataset, normal
 from tests.helpers.fitting import fit
 from tests.helpers.models import mlp, mlp_derivatives, text_model, two_inputs
-from tests.helpers.runtime import MODES
+from tests.helpers.runtime import BACKEND, MODES
 
 X, Y = normal(11, 3), normal(11, 2)
 
@@ -145,3 +145,19 @@ def test_an_interrupted_fit_leaves_nothing_behind():
         fit(model, callback, keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt))
     fit(model, callback, batch_size=4, shuffle=False)
     close(callback.inputs, X)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_strings_come_back_as_predict_takes_them_or_are_refused(shape):
+    words = np.array(["a", "é", "b"], object).reshape(3, *shape)
+    ids = layers.StringLookup(vocabulary=["a", "é"])(x := keras.Input(shape, dtype="string"))
+    model = keras.Model(x, layers.Flatten()(layers.Embedding(3, 1, name="table")(ids)))
+    if BACKEND != "tensorflow":
+        with pytest.raises(ValueError, match="no tensors of strings"):
+            kgrad.gradient(model, words, wrt="table")
+        return
+    model.compile("sgd", "mse")
+    callback, data = kgrad.InputGradient(wrt="table"), keras.ops.array(words.tolist(), "string")
+    model.fit(data, np.ones(3), callbacks=[callback], shuffle=False, verbose=0)
+    close(model.predict(callback.inputs, verbose=0), model.get_weights()[0][[1, 2, 0]])
+    assert shape or callback.inputs.tolist() == words.tolist()

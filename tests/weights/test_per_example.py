@@ -184,7 +184,7 @@ def test_self_influence_sums_over_epochs_and_leaves_training_alone():
 
         def note(epoch, logs, model=model):
             errors = 2 * (model.predict(x, verbose=0) - y)[:, 0]
-            expected.append(0.1 / (1 + epoch) * errors**2 * (1 + np.square(x).sum(1)))
+            expected.append(errors**2 * (1 + np.square(x).sum(1)))
 
         influence = kgrad.SelfInfluence(x, y, every=2)
         callbacks = [influence if watched else keras.callbacks.LambdaCallback(on_epoch_end=note)]
@@ -192,4 +192,18 @@ def test_self_influence_sums_over_epochs_and_leaves_training_alone():
         model.fit(x, y, epochs=4, shuffle=False, callbacks=[*callbacks, schedule], verbose=0)
         ends.append(model.get_weights())
     close(*ends, rtol=0, atol=0)
-    close(influence.scores, expected[1] + expected[3])
+    close(influence.scores, (0.1 + 0.05) / 2 * expected[1] + (0.1 / 3 + 0.025) / 2 * expected[3])
+
+
+def test_an_embedding_with_repeated_ids_whose_upstreams_nearly_cancel():
+    ids, signs = np.int32([[4, 1, 4, 0, 1], [2, 2, 2, 2, 2], [0, 3, 5, 3, 0]]), normal(10, 1)
+    signs[4:6] = -signs[:2] * 1.001
+    parts = [layers.Embedding(6, 2), layers.Flatten()]
+    head = layers.Dense(1, None, False, keras.initializers.Constant(signs), trainable=False)
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), *parts, head])
+    expected = np.einsum("nsk,sd->nkd", np.eye(6)[ids], signs.reshape(5, 2))
+    close(list(kgrad.weight_gradients(model, ids).values()), [expected])
+    close(kgrad.weight_gradient_norms(model, ids), np.sqrt((expected**2).sum((1, 2))))
+    y = model.predict(ids, verbose=0) - 0.5  # The loss then has a slope of one.
+    found = kgrad.fisher_diagonal(model, ids, y, loss="mse")
+    close(list(found.values()), [(expected**2).mean(0)], rtol=1e-3, atol=1e-9)
