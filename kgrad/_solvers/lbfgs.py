@@ -1,6 +1,6 @@
 """SciPy's L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995)."""
 
-import contextlib
+import math
 import sys
 from collections.abc import Callable
 
@@ -12,6 +12,9 @@ from kgrad._solvers.objective import CONVERGED, NOT_FINITE, Objective
 # The tolerances are off: below a loss of 1, SciPy's are absolute.
 _OPTIONS = {"ftol": 0, "gtol": 0, "maxiter": 2**30, "maxfun": 2**30, "maxls": 40}
 _SHORTEST_FIRST_STEP = 1e-6
+_BALANCING_ROUNDS = 6
+# The units are measured again only once the loss has fallen by this share.
+_CLEAR_GAIN = 1e-3
 _LONGEST_HISTORY, _SHORTEST_HISTORY = 100, 3
 # SciPy counts its workspace in 32 bits. Beside two vectors for each step of the history, it holds
 # five more and a few small matrices.
@@ -48,22 +51,50 @@ class Lbfgs:
 
     def solve(self, after_iteration: Callable[[], None]) -> str:
         """Starts afresh from the best weights for as long as that helps. Returns why it stopped."""
-        first_step = 1.0
+        objective, first_step, units = self._objective, 1.0, np.ones(1)
+        # The loss when the units were last measured.
+        measured_at = math.inf
         while first_step >= _SHORTEST_FIRST_STEP:
-            before = self._objective.lowest
-            with contextlib.suppress(_NotFinite):
-                self._descend(first_step, after_iteration)
-                if self._objective.lowest == before:
-                    if (length := self._long_step()) is None:
-                        return CONVERGED
-                    first_step = max(first_step, length)
+            before = objective.lowest
+            try:
+                self._descend(first_step * units, after_iteration)
+            except _NotFinite:
+                if objective.lowest < before:
                     after_iteration()
+                elif measured_at < math.inf:  # It had stalled already, at finite values.
+                    return CONVERGED
+                else:
+                    first_step /= 10
                 continue
-            if self._objective.lowest < before:
+            if objective.lowest < before:
+                continue
+            if (length := self._long_step()) is not None:
+                first_step = max(first_step, length) if measured_at == math.inf else 1.0
                 after_iteration()
+            elif before and before < measured_at - _CLEAR_GAIN * abs(before):
+                first_step, units, measured_at = 1.0, self._balanced_units(), before
             else:
-                first_step /= 10
+                return CONVERGED
         return NOT_FINITE
+
+    def _balanced_units(self) -> np.ndarray:
+        """For each weight, about the change that would double the loss.
+
+        Where weights differ widely in scale, the rounding in the stiff ones hides the gain in the
+        others. This scales the rows of the Hessian to equal length (Ruiz, 2001), by differences.
+        """
+        objective, random = self._objective, np.random.default_rng(0)
+        start = objective.best
+        (loss, gradient), units = objective(start), np.abs(start) + np.abs(start).mean() + 1e-6
+        for _ in range(_BALANCING_ROUNDS):
+            moves = random.choice([-1e-2, 1e-2], (2, len(start)))
+            changes = [objective(start + units * move)[1] - gradient for move in moves]
+            lengths = 1e2 * units * np.abs(changes).mean(axis=0) / abs(loss)
+            # A weight with no effect keeps its unit, and a change that was not finite shrinks it.
+            units = units / np.sqrt(
+                np.where(lengths == 0, 1, np.nan_to_num(lengths, nan=1e2)).clip(1e-4, 1e8)
+            )
+        return units
 
     def _long_step(self) -> float | None:
         """Take a step down the gradient that clearly lowers the loss, and return its length.
@@ -84,7 +115,7 @@ class Lbfgs:
             share /= 10
         return None
 
-    def _descend(self, first_step: float, after_iteration: Callable[[], None]) -> None:
+    def _descend(self, first_step: np.ndarray, after_iteration: Callable[[], None]) -> None:
         from scipy import optimize
 
         start = self._objective.best

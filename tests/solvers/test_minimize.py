@@ -248,3 +248,10 @@ def test_rows_that_two_devices_cannot_share_evenly(method, batch_size):
         close(model.get_weights(), [expected], atol=TOLERANCE[method])
         close(logs["val_mae"][-1], np.abs(x @ model.get_weights()[0] - y)[:3].mean())
         assert model.fit(x[:4], y[:4], validation_data=(x[:2], y[:2]), verbose=0).epoch == [0]
+
+
+def test_lbfgs_does_not_stop_at_a_column_far_larger_than_the_others():
+    x, y = (normal(40, 3) + 3) * np.float32([1e6, 1, 1e-2]), normal(40, 1, seed=1) + 3
+    history = kgrad.minimize(line(), x, y, verbose=0)
+    least = np.linalg.lstsq(x.astype("float64"), y, rcond=None)[1].item() / 40
+    close(history.history["loss"][-1], least)
