@@ -88,10 +88,10 @@ def test_minimize_runs_at_full_precision(method):
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The files are written from TensorFlow")
 def test_an_export_is_checked_at_full_precision(tmp_path, monkeypatch):
-    from kgrad._export import single_file
+    from kgrad._export.agreement import Comparison
 
     seen = []
-    monkeypatch.setattr(single_file, "disagreement", lambda *_: seen.append(allows_tf32()))
+    monkeypatch.setattr(Comparison, "disagreement", lambda *_: seen.append(allows_tf32()))
     model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
     kgrad.export(model, tmp_path / "m.onnx", format="onnx", verbose=False)
     assert seen == [False] and allows_tf32()
