@@ -1,5 +1,6 @@
 """The ONNX format."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,9 @@ def serialize(lowered: Lowered, names: Mapping[str, str]) -> bytes:
     for node in _nodes(graph):
         if node.domain or not onnx.defs.has(node.op_type):
             raise UnsupportedOperator(node.op_type, node.name)
+        # TensorFlow's op adds up the values of a repeated index, and `tf2onnx` keeps only one.
+        if node.op_type == "ScatterND" and re.search(r"/ScatterNd(_\d+)?$", node.name):
+            node.attribute.append(onnx.helper.make_attribute("reduction", "add"))
     for given in list(graph.input):
         if (weight := lowered.weights.get(given.name)) is not None:
             graph.initializer.append(onnx.numpy_helper.from_array(weight, given.name))

@@ -16,7 +16,7 @@ from kgrad._data.streams import is_stream
 from kgrad._engine.query import Batch
 from kgrad._engine.source import Source
 from kgrad._structure.inputs import check_shapes, float_dtype
-from kgrad._structure.layer_tree import unwrap
+from kgrad._structure.layer_tree import forward_model, unwrap
 from kgrad._structure.tasks import preprocessor_of, setting_for, tokenizer_of
 
 
@@ -33,7 +33,9 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
         x, targets = join_rows(source.read_whole())
     else:
         x, *targets = read_batch(reader, x, y, sample_weight, preprocess=preprocess)
-    x, *targets = as_in_step(model, (x, *targets), preprocess=True)
+    # A task's own `fit` preprocesses floats too, and that of `Overridden` only integers.
+    is_task = forward_model(model) is model
+    x, *targets = as_in_step(model, (x, *targets), preprocess=is_task or None)
     if targets[0] is None and model.loss is not None:
         raise ValueError("The compiled loss needs targets: pass `y`. Received: y=None")
     if not all(leaf.ndim and len(leaf) for leaf in present_leaves([x, targets])):
@@ -43,7 +45,8 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
         )
     if preprocessor_of(task) is None:
         check_shapes(model, x)
-    x = cast_inputs(x, data_dtypes(model, slice_rows(x, 0, 2)))
+    if task is model or preprocessor_of(task) is None:  # A wrapper knows raw pixels by their dtype.
+        x = cast_inputs(x, data_dtypes(model, slice_rows(x, 0, 2)))
     return Batch(x, argument=narrowed(tuple(targets), float_dtype(model)))
 
 

@@ -154,11 +154,13 @@ class Check:
                 return estimate
         if name not in ("ordinary", "tied"):
             return oracle.Estimate(0.0, np.inf)
-        if ("coarse", *key) not in self._estimates:
-            self._estimates["coarse", *key] = oracle.coarse(
+        # XLA may draw other noise from a seed, and then its value shows another function.
+        other = (*key, round(float(value), 3))
+        if other not in self._estimates:
+            self._estimates[other] = oracle.coarse(
                 lambda point: float(to_numpy(forward(point.astype("f"))[0])), x, directions
             )
-        return self._estimates["coarse", *key]
+        return self._estimates[other]
 
     @functools.cached_property
     def _precise(self):

@@ -64,7 +64,11 @@ def test_under_xla_a_refusal_is_nan_at_each_order():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The files are written from TensorFlow")
 @pytest.mark.parametrize(
-    ("label", "kind"), [*itertools.product(["ops.softplus"], FORMATS), ("ops.arctan2", "onnx")]
+    ("label", "kind"),
+    [
+        *itertools.product(["ops.softplus"], FORMATS),
+        *itertools.product(["ops.arctan2", "ops.scatter", "ops.roll(axis=1)"], ["onnx"]),
+    ],
 )
 def test_a_lowering(label, kind):
     found = check_file(CASES[label], kind)

@@ -91,6 +91,16 @@ def _unslice(node: Node) -> Tensor | None:
     return result
 
 
+def _roll(node: Node) -> Tensor | None:
+    """Lower a roll to gathers, since the slices that `tf2onnx` makes of it do not run."""
+    shifts, axes, shape, x = node.constant(1), node.constant(2), node.shape(), node[0]
+    if shifts is None or axes is None or any(shape[axis] < 0 for axis in axes.ravel()):
+        return None
+    for shift, axis in zip(shifts.ravel().tolist(), axes.ravel().tolist()):
+        x = tf.gather(x, np.roll(np.arange(shape[axis], dtype="int32"), shift), axis=axis)
+    return x
+
+
 def _segment_sum(node: Node) -> Tensor | None:
     """The gradient of a gather, as a product with one-hot rows."""
     count, ids, rest = node.constant(2), node.shape(1), node.shape()[1:]
@@ -103,7 +113,7 @@ def _segment_sum(node: Node) -> Tensor | None:
 def _einsum(node: Node) -> Tensor | None:
     """Lower an einsum of two tensors to a batch of matrix products."""
     *operands, result = _spelt_out(node)
-    if len(operands) != 2 or any(len(set(each)) < len(each) for each in operands):
+    if len(operands) != 2 or any(len(set(each)) < len(each) for each in (*operands, result)):
         return None
     left, right = operands
     sizes = dict(zip(left + right, node.shape(0) + node.shape(1)))
@@ -140,6 +150,7 @@ LOWERINGS: dict[str, Callable[[Node], Tensor | None]] = {
     "BroadcastTo": _broadcast,
     "Sum": _sum,
     "Slice": _slice,
+    "Roll": _roll,
     "StridedSliceGrad": _unslice,
     "UnsortedSegmentSum": _segment_sum,
     "Einsum": _einsum,
