@@ -1,4 +1,4 @@
-"""kgrad in the ways in which Keras can be set up. `.ci/newest` runs this on the newest releases."""
+"""kgrad in the ways in which Keras can be set up."""
 
 import importlib.util
 

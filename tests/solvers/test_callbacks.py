@@ -155,7 +155,7 @@ def test_callbacks_that_only_watch_leave_the_run_as_it_was(tmp_path, monkeypatch
 
 
 def test_orbax_checkpoints(tmp_path):
-    pytest.importorskip("orbax.checkpoint", reason="It brings forty packages, so no extra has it")
+    pytest.importorskip("orbax.checkpoint", reason="The `dev` group brings it, with Flax")
     model = compiled()
     saving = callbacks.OrbaxCheckpoint(tmp_path / "saved", save_on_background=False)
     history = kgrad.minimize(model, X, Y, callbacks=[saving], max_iterations=2, verbose=0)
