@@ -160,7 +160,7 @@ def test_orbax_checkpoints(tmp_path):
     saving = callbacks.OrbaxCheckpoint(tmp_path / "saved", save_on_background=False)
     history = kgrad.minimize(model, X, Y, callbacks=[saving], max_iterations=2, verbose=0)
     model.set_weights([0 * weight for weight in model.get_weights()])
-    model.load_weights(tmp_path / "saved" / "1")
+    model.load_weights(tmp_path / "saved")
     close(model.evaluate(X, Y, verbose=0), history.history["loss"][-1])
 
 
