@@ -65,19 +65,18 @@ class SingleFile:
         rows = [x[np.arange(max(ROWS)) % len(x)] for x in comparison.rows]
         try:
             content = self._format.serialize(lower(traced, rows), names)
+            runtime = self._format.load(content)
+            with native.full_precision():
+                problem = comparison.disagreement(served)
         except UnsupportedOperator as error:
             kind, name = error.args
             raise self._refusal(
                 f"it has no operator for `{kind}`{_layer_of(model, name)}"
             ) from error
-        try:
-            runtime = self._format.load(content)
-            with native.full_precision():
-                problem = comparison.disagreement(served)
         except Exception as error:
-            # Each runtime has its own exception classes, and any of them means that the file is
-            # refused.
-            raise self._refusal(f"the file does not run ({str(error)[:300]})") from error
+            # Each converter and runtime has its own exception classes, and any of them means that
+            # the file is refused.
+            raise self._refusal(f"it does not convert or run ({str(error)[:300]})") from error
         if problem and example is None:
             problem += ". The rows were invented; to verify on real ones, pass `example=`"
         if problem:

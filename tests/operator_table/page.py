@@ -57,7 +57,8 @@ The versions are {versions}, on a CPU.
 {counts}
 
 In float32, differences cannot always settle the second or third order. A case is "not in this mode"
-if Keras cannot compute even its value there.
+if Keras cannot compute even its value there. For a file, "another error" is one of its converter or
+runtime, which `kgrad.export` turns into a refusal.
 
 {faults}
 
@@ -67,7 +68,8 @@ if Keras cannot compute even its value there.
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
-- The third derivative of a `GRU` fails to compile under TensorFlow's XLA, with XLA's own error.
+- The third derivative of a recurrent layer fails to compile under TensorFlow's XLA, with XLA's own
+  error. Without XLA it is right.
 - On JAX, Keras leaves a model without its weights after any error in `fit`. `Regularized` puts
   them back after a refusal, but a model around `Derivatives` cannot. Try such a model on a copy.
 - Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and

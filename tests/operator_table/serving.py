@@ -37,7 +37,7 @@ def check_file(case, kind):
             results = {name: served({"input_0": x}) for name, x in points.items()}
         except Exception as error:
             orders.insert(0, "refused" if isinstance(error, UnsupportedOperator) else "error")
-            details = [f"order {order}: {describe(error)}"]
+            details.insert(0, f"order {order}: {describe(error)}")
             continue
         wrong = {}
         for name, x in points.items():

@@ -169,7 +169,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _require_plain(op: tf.Operation) -> None:
-    if op.type not in CALLS and any(each.HasField("func") for each in op.node_def.attr.values()):
+    has_graphs = any(each.HasField("func") or each.list.func for each in op.node_def.attr.values())
+    if has_graphs and op.type not in CALLS:
         raise UnsupportedOperator(op.type, op.name)
     for tensor in itertools.filterfalse(is_plain, op.inputs):
         culprit = op if tensor.op.type == "Placeholder" else tensor.op

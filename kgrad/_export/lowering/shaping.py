@@ -73,6 +73,8 @@ def _unslice(node: Node) -> Tensor | None:
         kept = session.run(tf.strided_slice(positions, *limits, **masks))
     if not kept.size:
         return None
+    if not len(shape):
+        return tf.reshape(node[4], [])
     taken = [list(dict.fromkeys(each.tolist())) for each in np.unravel_index(kept.ravel(), shape)]
     whole = [indices == list(range(size)) for indices, size in zip(taken, shape)]
     follows = [size < 0 for size in node.shape()]

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
 from kgrad._export.lowering.building import Node
+from kgrad._export.lowering.measuring import UnsupportedOperator
 
 
 class _Window(NamedTuple):
@@ -215,6 +216,10 @@ def _at_maxima(node: Node) -> Tensor:
     return result
 
 
+def _unsupported(node: Node) -> Tensor:
+    raise UnsupportedOperator(node.op.type, node.op.name)
+
+
 def _if_channels_last(lowering: Callable[[Node], Tensor]) -> Callable[[Node], Tensor | None]:
     return lambda node: lowering(node) if node.setting("data_format") == b"NHWC" else None
 
@@ -231,3 +236,5 @@ LOWERINGS = {
         "MaxPoolGradGrad": _at_maxima,
     }.items()
 }
+# `tf2onnx` would take this for a bilinear resizing.
+LOWERINGS["ResizeArea"] = _unsupported
