@@ -153,6 +153,7 @@ FAULTS = [
     Fault(TENSORFLOW, "`unique`, `lu_factor`", 1, "lacks it", "ops.(unique|lu_factor)", 1),
     Fault(TENSORFLOW, "`gammainc`, in its first argument", 2, "lacks it", "ops.gammainc$", 2),
     Fault(TENSORFLOW, "`ctc_loss`", 2, "NaN, or fails", _CTC, 2),
+    Fault(TENSORFLOW, "under XLA: recurrent layers", 3, "fails", "layers.RNN$", mode="xla"),
     Fault(
         TENSORFLOW,
         "under XLA: `while_loop` with no bound, `fori_loop`, `scan`, `scatter_update` by product",

@@ -68,8 +68,8 @@ runtime, which `kgrad.export` turns into a refusal.
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
-- The third derivative of a recurrent layer fails to compile under TensorFlow's XLA, with XLA's own
-  error. Without XLA it is right.
+- Under TensorFlow's XLA, the third derivative of a recurrent layer needs a fixed batch size. If the
+  last batch of `fit` is shorter, it fails with XLA's own error. Drop that batch, or turn XLA off.
 - On JAX, Keras leaves a model without its weights after any error in `fit`. `Regularized` puts
   them back after a refusal, but a model around `Derivatives` cannot. Try such a model on a copy.
 - Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and

@@ -84,6 +84,7 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
     "MaxPool3D": image_gradients.max_pool_3d,
     "MaxPoolGrad": image_gradients.max_pool_again,
     **_each("Bincount DenseBincount", gradients.bincount),
+    "BiasAddGrad": gradients.bias_again,
     "Cumprod": gradients.cumulative_product,
     **_each("MatrixDeterminant LogMatrixDeterminant", gradients.determinant),
     "Pow": gradients.power,

@@ -73,6 +73,14 @@ def reciprocal(original: Any, op: tf.Operation, upstream: Tensor) -> Tensor:
     return -(upstream * result) * result if under_xla() else original(op, upstream)
 
 
+def bias_again(original: Any, op: tf.Operation, upstream: Tensor) -> Tensor:
+    """TensorFlow tiles by a computed shape, which XLA cannot differentiate inside a loop."""
+    summed = op.inputs[0]
+    if not under_xla() or op.get_attr("data_format") != b"NHWC":
+        return original(op, upstream)
+    return tf.zeros_like(summed) + upstream
+
+
 def softplus(_: Any, op: tf.Operation, upstream: Tensor) -> Tensor:
     """Far from zero, the third derivative of TensorFlow's own overflows."""
     return upstream * tf.sigmoid(op.inputs[0])
