@@ -13,7 +13,14 @@ from kgrad._analysis.graph import graph_layout, read_outputs
 from kgrad._analysis.integers import data_dtypes, integers_used_as_numbers, warn_left_out
 from kgrad._analysis.probes import Probe, attempt, attempts, dry_run
 from kgrad._analysis.row_probe import probe_rows
-from kgrad._analysis.samples import PROBE_ROWS, draws, rows_like, sample_rows, stand_in_values
+from kgrad._analysis.samples import (
+    PROBE_ROWS,
+    array_of,
+    draws,
+    rows_like,
+    sample_rows,
+    stand_in_values,
+)
 from kgrad._analysis.verdicts import Rows, Until, Verdict, strictest
 from kgrad._backend import native
 from kgrad._backend.keras_internals import Scope, outside_any_trace
@@ -218,7 +225,10 @@ def _examine(base: Analysis) -> Analysis:
             attempt(lambda: dry_run(forward_and_back, base.sample(rows)))
 
     name, half, any_size = f"model '{model.name}'", half_dtype(model), not base.fixed_rows
-    found = probe_rows(base.forward, base.sample(), name, base.variables, half, any_size)
+    is_invented = any(array_of(leaf) is None for leaf in floats_of(base.x))
+    found = probe_rows(
+        base.forward, base.sample(), name, base.variables, half, any_size, is_invented
+    )
     base.cache.learn_own_writes(call_once)
     # What the graph shows holds for all weights, so a probe has the last word only on the rest.
     # A weight that is held at zero may cut a coupling that the graph shows.
@@ -237,7 +247,7 @@ def _examine(base: Analysis) -> Analysis:
 
 def _whole_batch(x: Structure, rows: int) -> Structure:
     """The first rows in their order, since the batch may be one thing, such as a graph."""
-    arrays = map_present(lambda leaf: native.values_of(leaf) if ops.is_tensor(leaf) else leaf, x)
+    arrays = map_present(array_of, x)
     if len(present_leaves(arrays)) < len(present_leaves(x)) or not has_rows(arrays):
         return rows_like(x, rows, unknown=rows)
     return resize_rows(arrays, rows)

@@ -6,6 +6,7 @@ values and gradients must stay the same when those others change, and in a batch
 
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._analysis.probes import Probe, attempt, attempts
-from kgrad._analysis.samples import Draw, Values, draws
+from kgrad._analysis.samples import Draw, Values, at_every_scale, draws
 from kgrad._analysis.verdicts import Rows, Verdict
 from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import Scope
 from kgrad._core.linearization import Linearization
+from kgrad._core.passes import tracing
 from kgrad._core.structures import blank_like, float_positions, floats_of, map_present, widened
 from kgrad._core.tensors import at_least_float32, is_float, ramp
 from kgrad._core.types import Structure, TensorFunction
@@ -27,6 +29,8 @@ from kgrad._core.types import Structure, TensorFunction
 _TOLERANCES = {None: (1e-4, 4e-6), "float16": (1e-2, 8e-3), "bfloat16": (5e-2, 6e-2)}
 # With more weights than this, one draw that tells is enough.
 _LARGE_MODEL = 2**20
+# The share of a gradient that counts as a leak, where large inputs have magnified the rounding.
+_SHARE_ACROSS_SCALES = 1e-2
 
 
 class RowFindings(NamedTuple):
@@ -54,9 +58,10 @@ def probe_rows(
     variables: Sequence[keras.Variable],
     half: str | None,
     any_size: bool,
+    is_invented: bool = False,
 ) -> RowFindings:
     """`name` is for messages. If the function should take `any_size` of batch and does not, or
-    fails on every draw, its error is raised.
+    fails on every draw, its error is raised. `is_invented` says that `x` is no real data.
     """
     experiment = _Experiment(function, variables, half, any_size)
     is_large = sum(math.prod(variable.shape) for variable in variables) > _LARGE_MODEL
@@ -71,6 +76,9 @@ def probe_rows(
     if not experiment.has_moved:
         spread = attempt(lambda: experiment.spread_of_nan(draw)) or rows
         rows = list(map(max, rows, spread))
+    # A solver on the host may never return from a NaN, so it is not given one without need.
+    elif is_invented and not experiment.calls_host:
+        rows = _beyond_invented_rows(experiment, draw, rows, name)
     reasons = {
         Rows.INDEPENDENT: f"{name} kept its rows apart in a probe",
         Rows.POSITIONAL: f"{name} depends on noise, a state or the size of the batch",
@@ -87,6 +95,28 @@ def _until_enough(every: Iterable[Draw], seen: list[list[Rows]]) -> Iterator[Dra
         if draw.is_fallback and seen and {Rows.UNKNOWN} not in map(set, zip(*seen)):
             return
         yield draw
+
+
+def _beyond_invented_rows(
+    experiment: "_Experiment", draw: Draw, rows: list[Rows], name: str
+) -> list[Rows]:
+    """Invented rows may saturate just the part that mixes rows, and real ones not.
+
+    A NaN gets through that part. It also gets through what cancels, such as a softmax's shift by
+    the largest value of the batch, so it is only a reason to look further.
+    """
+    spread = attempt(lambda: experiment.spread_of_nan(draw)) or rows
+    if not any(new is Rows.COUPLED and old < Rows.UNKNOWN for old, new in zip(rows, spread)):
+        return rows
+    if attempt(lambda: experiment.leaks_at_some_scale(draw)):
+        return list(map(max, rows, spread))
+    warnings.warn(
+        f"A NaN in one row of {name} reaches the others, though no number was seen to. kgrad takes "
+        "its rows to be independent, but has seen only invented ones. Call `kgrad.gradient` once "
+        "on real rows beforehand, so that the model is probed on those.",
+        stacklevel=2,
+    )
+    return rows
 
 
 class _Experiment:
@@ -107,6 +137,7 @@ class _Experiment:
         self.carried: list[keras.Variable] = []
         #: Whether any output was seen to respond to its input. If none did, all are saturated.
         self.has_moved = False
+        self.calls_host = False
 
     def examine(self, draw: Draw) -> list[Rows]:
         """What each output depends on at this draw."""
@@ -132,6 +163,23 @@ class _Experiment:
             for old, new in zip(before, after)
         ]
         return [Rows.COUPLED if flag else Rows.INDEPENDENT for flag in spoilt]
+
+    def leaks_at_some_scale(self, draw: Draw) -> bool:
+        """Whether the pullback reaches other rows, for inputs of any size and sign.
+
+        Where all is saturated, rounding alone makes a leak as large as the gradient. So a leak is
+        also set against the upper quartile of the gradients at all scales.
+        """
+
+        def sizes(x: Structure) -> list[tuple[float, float]]:
+            gradients = self._run(draw.weights, x, draw.watched, -1).gradients
+            return [(_largest(g[~draw.watched]), _largest(g[draw.watched])) for g in gradients]
+
+        # Both have an axis for the inputs, and one for the scales.
+        leaks, own = np.transpose([each for _, each in attempts(sizes, at_every_scale(draw.x))])
+        usual = np.quantile(own, 0.75, axis=1, keepdims=True)
+        share = max(_SHARE_ACROSS_SCALES, self._share)
+        return bool((leaks > share * np.maximum(own, usual)).any())
 
     def _examine(self, draw: Draw, pulled: int) -> list[Rows]:
         watched = draw.watched
@@ -213,7 +261,7 @@ class _Experiment:
             flags *= ops.cast(ops.logical_or(pulled == at, pulled < 0), "float32")
             return flags * ops.cast(ramp(y[:1]), "float32") if has_rows(y) else None
 
-        with Scope() as scope:
+        with Scope() as scope, tracing() as trace:
             if pulls and floats_of(x):
                 linearized = Linearization(lambda value: (self._function(value), None), x)
                 outputs = linearized.y
@@ -222,6 +270,7 @@ class _Experiment:
         if linearized:
             upstreams = map(upstream, float_positions(outputs), linearized.outputs)
             gradients = widened(linearized.plain_pull(list(upstreams)))
+        self.calls_host |= trace.calls_host
         self.layout, self._assigned = blank_like(outputs), scope.assigned
         kept = [at_least_float32(y) if has_rows(y) else None for y in tree.flatten(outputs)]
         return kept, gradients, scope.effects()[0]

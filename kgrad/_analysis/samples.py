@@ -3,6 +3,8 @@
 They are random, so that neither a gate that starts at zero nor a saturated row can hide anything.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -71,12 +73,31 @@ def draws(
         )
 
 
+def at_every_scale(x: Structure) -> Iterator[Structure]:
+    """Arrays like `x`, whose floats go from 0.01 to 10,000 in either sign, four steps a decade."""
+    random = np.random.default_rng(0)
+
+    def scaled(sign: int, step: int, leaf: np.ndarray) -> np.ndarray:
+        sizes = 10 ** ((step + random.random(leaf.shape)) / 4)
+        return (sign * sizes).astype(leaf.dtype) if is_float(leaf) else leaf
+
+    for sign, step in itertools.product((1, -1), range(-8, 16)):
+        yield map_present(functools.partial(scaled, sign, step), x)
+
+
+def array_of(leaf: Tensor) -> np.ndarray | None:
+    """The values of an array or a tensor, or `None` if it is traced or symbolic."""
+    if isinstance(leaf, keras.KerasTensor):
+        return None
+    return native.values_of(leaf) if ops.is_tensor(leaf) else leaf
+
+
 def sample_rows(x: Structure, count: int, unknown: int = _UNKNOWN_SIZE) -> Structure:
     """Finite rows from all over `x`, as arrays. For a traced tensor they are invented."""
 
     def candidates(leaf: Tensor) -> list[np.ndarray]:
-        array = native.values_of(leaf) if ops.is_tensor(leaf) else leaf
-        if array is None or isinstance(array, keras.KerasTensor) or not len(array):
+        array = array_of(leaf)
+        if array is None or not len(array):
             return list(rows_like(leaf, count, unknown))
         # The rows are taken one by one, since sparse data is made dense only a slice at a time.
         chosen = np.linspace(0, len(array) - 1, count * _SEARCHED_ROWS).round().astype(int)

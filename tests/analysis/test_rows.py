@@ -86,6 +86,28 @@ def test_a_softmax_that_subtracts_the_largest_of_the_batch_is_no_coupling():
     )
 
 
+@pytest.mark.parametrize(("centre", "width"), [(120, 15), (-40, 5), (1000, 100)])
+def test_a_coupling_that_invented_rows_saturate_is_found(centre, width):
+    def mix(x):
+        z = (x - centre) / width
+        return z + mean(ops.tanh(z)) * ops.tanh(z)
+
+    model = keras.Sequential([keras.Input((3,)), Applied(mix), layers.Dense(2)])
+    with refused:
+        kgrad.Derivatives(model, "jacobian")(keras.Input((3,)))
+
+
+def test_on_invented_rows_a_shift_by_the_largest_of_the_batch_only_warns():
+    def stable(z):
+        return ops.exp(z - ops.max(z)) / ops.sum(ops.exp(z - ops.max(z)), -1, keepdims=True)
+
+    net, inputs, x = mlp(3, 4), keras.Input((3,)), normal(5, 3)
+    with pytest.warns(UserWarning, match="has seen only invented ones"):
+        outputs = kgrad.Derivatives(Subclassed(net, stable), "jacobian")(inputs)["jacobian"]
+    expected = native_jacobian(lambda v: ops.softmax(net(v)), x, 4)
+    close(keras.Model(inputs, outputs).predict(x, verbose=0), expected)
+
+
 def test_what_no_probe_can_tell_is_refused_until_real_rows_can():
     model = keras.Sequential([keras.Input((1,)), Applied(lambda x: ops.sqrt(-1000 - x))])
     with pytest.raises(ValueError, match=r"(?s)may affect each other.*`kgrad.gradient` once"):

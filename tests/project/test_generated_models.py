@@ -18,3 +18,8 @@ def test_generated_models(start):
 def test_generated_traps_before_and_after_training(start):
     outcomes = sum(map(check_trap, range(start, start + 8)), collections.Counter())
     assert outcomes["agreed"] + outcomes["refused"] == 16 and outcomes["agreed"] >= 8, outcomes
+
+
+@pytest.mark.parametrize("seed", [483, 643])
+def test_traps_that_expect_inputs_far_from_invented_rows(seed):
+    assert check_trap(seed) == {"refused": 2}
