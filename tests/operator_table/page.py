@@ -60,6 +60,12 @@ In float32, differences cannot always settle the second or third order. A case i
 if Keras cannot compute even its value there. For a file, "another error" is one of its converter or
 runtime, which `kgrad.export` turns into a refusal.
 
+Under TensorFlow's XLA, the cases of NaN are refusals that depend on the values; see
+[Limits](#limits). The other error is `RandomCrop`, whose very value is wrong there, and which Keras
+and kgrad keep from XLA unless you force it. The wrong case is the third order of `AutoContrast`,
+which clips exactly at its kink. It is wrong with `--xla_backend_optimization_level=0`, which the
+check sets to compile sooner. With XLA's default it agrees with the graph.
+
 {faults}
 
 ## Limits
