@@ -60,11 +60,17 @@ In float32, differences cannot always settle the second or third order. A case i
 if Keras cannot compute even its value there. For a file, "another error" is one of its converter or
 runtime, which `kgrad.export` turns into a refusal.
 
-Under TensorFlow's XLA, the cases of NaN are refusals that depend on the values; see
-[Limits](#limits). The other error is `RandomCrop`, whose very value is wrong there, and which Keras
-and kgrad keep from XLA unless you force it. The wrong case is the third order of `AutoContrast`,
-which clips exactly at its kink. It is wrong with `--xla_backend_optimization_level=0`, which the
-check sets to compile sooner. With XLA's default it agrees with the graph.
+The cases of NaN are refusals that depend on the values; see [Limits](#limits). The back ends' other
+errors and wrong cases are these:
+
+- `AugMix` fails at the third order in TensorFlow's graph, with TensorFlow's own error.
+- `RandomCrop` fails under TensorFlow's XLA, where its very value is wrong. Keras and kgrad keep it
+  from XLA unless you force it.
+- `AutoContrast` clips exactly at its kink, and its third order is wrong under TensorFlow's XLA with
+  `--xla_backend_optimization_level=0`, which the check sets to compile sooner. With XLA's default
+  it agrees with the graph.
+- The third order of `RandomSharpness` on JAX is 0.3% from the reference. It agrees with differences
+  of the second order, so the reference may be what is off.
 
 {faults}
 
