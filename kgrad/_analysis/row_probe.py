@@ -73,12 +73,9 @@ def probe_rows(
             if is_large and experiment.has_moved and Rows.UNKNOWN not in found:
                 break
     rows = [max(set(each) - {Rows.UNKNOWN}, default=Rows.UNKNOWN) for each in zip(*seen)]
-    if not experiment.has_moved:
-        spread = attempt(lambda: experiment.spread_of_nan(draw)) or rows
-        rows = list(map(max, rows, spread))
     # A solver on the host may never return from a NaN, so it is not given one without need.
-    elif is_invented and not experiment.calls_host:
-        rows = _beyond_invented_rows(experiment, draw, rows, name)
+    if not experiment.has_moved or (is_invented and not experiment.calls_host):
+        rows = _after_nan(experiment, draw, rows, name)
     reasons = {
         Rows.INDEPENDENT: f"{name} kept its rows apart in a probe",
         Rows.POSITIONAL: f"{name} depends on noise, a state or the size of the batch",
@@ -97,19 +94,20 @@ def _until_enough(every: Iterable[Draw], seen: list[list[Rows]]) -> Iterator[Dra
         yield draw
 
 
-def _beyond_invented_rows(
-    experiment: "_Experiment", draw: Draw, rows: list[Rows], name: str
-) -> list[Rows]:
-    """Invented rows may saturate just the part that mixes rows, and real ones not.
+def _after_nan(experiment: "_Experiment", draw: Draw, rows: list[Rows], name: str) -> list[Rows]:
+    """The verdicts once a NaN has been tried, which gets through a saturated mixing of rows.
 
-    A NaN gets through that part. It also gets through what cancels, such as a softmax's shift by
-    the largest value of the batch, so it is only a reason to look further.
+    It also gets through what cancels, such as a softmax's shift by the largest value of the batch.
+    So where the outputs respond to numbers, it is only a reason to look further.
     """
     spread = attempt(lambda: experiment.spread_of_nan(draw)) or rows
+    stricter = list(map(max, rows, spread))
+    if not experiment.has_moved:
+        return stricter
     if not any(new is Rows.COUPLED and old < Rows.UNKNOWN for old, new in zip(rows, spread)):
         return rows
     if attempt(lambda: experiment.leaks_at_some_scale(draw)):
-        return list(map(max, rows, spread))
+        return stricter
     warnings.warn(
         f"A NaN in one row of {name} reaches the others, though no number was seen to. kgrad takes "
         "its rows to be independent, but has seen only invented ones. Call `kgrad.gradient` once "

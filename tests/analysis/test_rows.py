@@ -21,6 +21,10 @@ def mean(x):
     return ops.mean(x, 0, keepdims=True)
 
 
+def shifted_softmax(z):
+    return ops.exp(z - ops.max(z)) / ops.sum(ops.exp(z - ops.max(z)), -1, keepdims=True)
+
+
 def gated_by_stock_layers():
     x, gate = keras.Input((1,)), layers.Dense(1, None, False, "zeros")
     return keras.Model(x, x + gate(mean(x)))
@@ -76,12 +80,9 @@ def test_the_size_of_the_batch_behind_an_offset():
 
 
 def test_a_softmax_that_subtracts_the_largest_of_the_batch_is_no_coupling():
-    def stable(z):
-        return ops.exp(z - ops.max(z)) / ops.sum(ops.exp(z - ops.max(z)), -1, keepdims=True)
-
     net, x = mlp(3, 4), normal(5, 3)
     close(
-        kgrad.jacobian(Subclassed(net, stable), x),
+        kgrad.jacobian(Subclassed(net, shifted_softmax), x),
         native_jacobian(lambda v: ops.softmax(net(v)), x, 4),
     )
 
@@ -98,12 +99,11 @@ def test_a_coupling_that_invented_rows_saturate_is_found(centre, width):
 
 
 def test_on_invented_rows_a_shift_by_the_largest_of_the_batch_only_warns():
-    def stable(z):
-        return ops.exp(z - ops.max(z)) / ops.sum(ops.exp(z - ops.max(z)), -1, keepdims=True)
-
     net, inputs, x = mlp(3, 4), keras.Input((3,)), normal(5, 3)
     with pytest.warns(UserWarning, match="has seen only invented ones"):
-        outputs = kgrad.Derivatives(Subclassed(net, stable), "jacobian")(inputs)["jacobian"]
+        outputs = kgrad.Derivatives(Subclassed(net, shifted_softmax), "jacobian")(inputs)[
+            "jacobian"
+        ]
     expected = native_jacobian(lambda v: ops.softmax(net(v)), x, 4)
     close(keras.Model(inputs, outputs).predict(x, verbose=0), expected)
 
