@@ -83,6 +83,21 @@ def test_fit_refuses_a_penalty_through_an_op_that_lacks_the_second_order(mode):
     close(net.get_weights(), before)
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only it compiles for an open batch size")
+def test_the_third_order_of_a_recurrent_layer_under_xla_with_an_open_batch_size():
+    import tensorflow as tf
+
+    layer, x = layers.SimpleRNN(2), normal(4, 3, 2)
+    layer.build((None, 3, 2))
+
+    def third(gradient, z):
+        return gradient(lambda a: gradient(lambda b: gradient(layer, b), a), z)
+
+    open_batch = [tf.TensorSpec((None, 3, 2))]
+    compiled = tf.function(lambda z: third(kgrad.ops.gradient, z), open_batch, jit_compile=True)
+    close(compiled(x), third(native_gradient, tf.constant(x)))
+
+
 def test_other_code_and_other_threads_keep_the_frameworks_gradients():
     def third(gradient):
         def f(x):

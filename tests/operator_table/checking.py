@@ -35,7 +35,7 @@ class Check:
         """What happened at each order up to `highest`, and the details of what went wrong."""
         subject = self.subject
         forward = compiled(lambda x: (subject.scalar(x), subject.outputs(x)), mode)
-        values = {}
+        values, self._ordinary = {}, np.nan
         for name, x in subject.points.items():
             try:
                 value, outputs = tree.map_structure(to_numpy, forward(x))
@@ -45,7 +45,9 @@ class Check:
                 continue
             if (abs(outputs) < 1e6).all():
                 values[name] = value
-        orders, details, found, self._ordinary = [], [], {}, values.get("ordinary", np.nan)
+            if name == "ordinary":
+                self._ordinary = outputs
+        orders, details, found = [], [], {}
         for order in range(highest, 0, -1):
             try:
                 found = self._derivatives(order, mode, values)
@@ -167,16 +169,17 @@ class Check:
         """The scalar in float64, or `None` if some step of it has only float32."""
         x = self.subject.points["ordinary"].astype("float64")
         with oracle.in_float64(), contextlib.suppress(Exception), warnings.catch_warnings():
-            program = compiled(Subject(self.case, "float64").scalar, MODES[len(MODES) // 2])
+            subject, mode = Subject(self.case, "float64"), MODES[len(MODES) // 2]
+            program = compiled(lambda point: (subject.scalar(point), subject.outputs(point)), mode)
 
             def scalar(point):
-                return float(to_numpy(program(point)))
+                return float(to_numpy(program(point)[0]))
 
             # Through float32, a tiny step is lost in rounding.
             direction = self.case.random("precision").uniform(0.5, 1, len(x))
             slopes = [(scalar(x + h * direction) - scalar(x)) / h for h in (1e-9, 1e-7, 1e-5)]
             # Noise is drawn differently in float64, and that makes it another function.
-            is_same = np.isclose(scalar(x), self._ordinary, 1e-4, 1e-4)
+            is_same = np.allclose(to_numpy(program(x)[1]), self._ordinary, 1e-4, 2e-5)
             if is_same and np.ptp(slopes) < 1e-2 * abs(slopes[-1]) + 1e-4:
                 return scalar
         return None

@@ -154,6 +154,15 @@ FAULTS = [
     Fault(TENSORFLOW, "`gammainc`, in its first argument", 2, "lacks it", "ops.gammainc$", 2),
     Fault(TENSORFLOW, "`ctc_loss`", 2, "NaN, or fails", _CTC, 2),
     Fault(TENSORFLOW, "under XLA: recurrent layers", 3, "fails", "layers.RNN$", mode="xla"),
+    Fault(TENSORFLOW, "under XLA: `RandomCrop`", 1, "fails", "layers.RandomCrop", 1, "xla"),
+    Fault(
+        TENSORFLOW,
+        "under XLA: `maximum`, `minimum` and `clip` within rounding of a tie",
+        3,
+        "sometimes both slopes at once",
+        "layers.AutoContrast",
+        mode="xla",
+    ),
     Fault(
         TENSORFLOW,
         "under XLA: `while_loop` with no bound, `fori_loop`, `scan`, `scatter_update` by product",

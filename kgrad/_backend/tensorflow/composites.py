@@ -60,6 +60,15 @@ def ctc_loss(original: Any, target: Tensor, output: Tensor, *args: Any, **kwargs
     return original(target, once(tf.convert_to_tensor(output)), *args, **kwargs)
 
 
+def random_crop(original: Any, layer: Any, images: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """XLA pads a slice whose bounds are drawn at random, and Keras then resizes the padding too."""
+    result = original(layer, images, *args, **kwargs)
+    if result is images or not under_xla():
+        return result
+    error = missing_derivative("`RandomCrop` under XLA", 1, "Pass `jit_compile=False`.")
+    return _refusing(error, result)
+
+
 def while_loop(original: Any, *args: Any, **kwargs: Any) -> Any:
     """XLA can keep the steps of a loop for its gradient only if their number is bounded."""
     results = original(*args, **kwargs)

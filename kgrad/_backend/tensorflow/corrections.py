@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
@@ -85,8 +86,10 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
     "MaxPoolGrad": image_gradients.max_pool_again,
     **_each("Bincount DenseBincount", gradients.bincount),
     "BiasAddGrad": gradients.bias_again,
+    "BroadcastTo": gradients.broadcast,
     "Cumprod": gradients.cumulative_product,
     **_each("MatrixDeterminant LogMatrixDeterminant", gradients.determinant),
+    **_each("Maximum Minimum", gradients.extremum),
     "Pow": gradients.power,
     "Prod": gradients.product,
     "Reciprocal": gradients.reciprocal,
@@ -99,7 +102,7 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
         for kind in ("Args", "Vars", "VarsPerChannel")
     },
     **_each(
-        """AddV2 BatchMatMulV2 BiasAdd BroadcastTo Conv2D Conv2DBackpropInput Conv3D
+        """AddV2 BatchMatMulV2 BiasAdd Conv2D Conv2DBackpropInput Conv3D
         Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput Einsum MatMul
         Mean Mul RealDiv Sub Tile""",
         gradients.in_float32,
@@ -113,6 +116,7 @@ _COMPOSITES: dict[tuple[Any, str], Callable[..., Any]] = {
     (backend_ops("nn"), "ctc_loss"): composites.ctc_loss,
     (backend_ops("numpy"), "fmod"): composites.fmod,
     (backend_ops("numpy"), "sinc"): composites.sinc,
+    (keras.layers.RandomCrop, "transform_images"): composites.random_crop,
     (tf.nn, "softmax_cross_entropy_with_logits"): composites.softmax_cross_entropy,
     (tf.raw_ops, "ImageProjectiveTransformV3"): composites.warp,
     (tf, "while_loop"): composites.while_loop,

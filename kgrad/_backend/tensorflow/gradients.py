@@ -13,7 +13,7 @@ from keras import ops
 from kgrad._backend import forms
 from kgrad._backend.interface import Tensor
 from kgrad._backend.missing import missing_derivative
-from kgrad._backend.tensorflow.internals import flags, under_xla
+from kgrad._backend.tensorflow.internals import computed_once, flags, in_vectorized_map, under_xla
 
 # Up to this size a determinant is differentiated by its cofactors, whose number grows as n!.
 _MAX_COFACTORS = 4
@@ -31,6 +31,17 @@ def through(form: Callable[..., Tensor], sources: Sequence[Tensor], upstream: Te
     return [tf.ensure_shape(tf.convert_to_tensor(g), x.shape) for g, x in zip(gradients, sources)]
 
 
+def _with_inputs(op: tf.Operation, inputs: list[Tensor], outputs: Sequence[Tensor] = ()) -> Any:
+    """What a gradient function needs of `op`, with other tensors in it."""
+    return types.SimpleNamespace(
+        inputs=inputs,
+        outputs=outputs,
+        type=op.type,
+        get_attr=op.get_attr,
+        skip_input_indices=getattr(op, "skip_input_indices", None),
+    )
+
+
 def in_float32(original: Any, op: tf.Operation, upstream: Tensor) -> Any:
     """On a CPU, these gradients would add up many terms in a type that has 11 bits or fewer."""
     if upstream.dtype not in (tf.float16, tf.bfloat16) or tf.config.list_logical_devices("GPU"):
@@ -42,13 +53,7 @@ def in_float32(original: Any, op: tf.Operation, upstream: Tensor) -> Any:
     def widened(tensors: Sequence[Any] | None) -> list[Any]:
         return [cast(tensor, upstream.dtype, tf.float32) for tensor in tensors or ()]
 
-    wide = types.SimpleNamespace(
-        inputs=widened(op.inputs),
-        outputs=widened(op.outputs),
-        type=op.type,
-        get_attr=op.get_attr,
-        skip_input_indices=getattr(op, "skip_input_indices", None),
-    )
+    wide = _with_inputs(op, widened(op.inputs), widened(op.outputs))
     gradients = original(wide, tf.cast(upstream, tf.float32))
     return tf.nest.map_structure(lambda g: cast(g, tf.float32, upstream.dtype), gradients)
 
@@ -79,6 +84,19 @@ def bias_again(original: Any, op: tf.Operation, upstream: Tensor) -> Tensor:
     if not under_xla() or op.get_attr("data_format") != b"NHWC":
         return original(op, upstream)
     return tf.zeros_like(summed) + upstream
+
+
+def broadcast(original: Any, op: tf.Operation, upstream: Tensor) -> Any:
+    """TensorFlow reads the op's shape argument, which in a loop is no constant to XLA."""
+    like = _with_inputs(op, [op.inputs[0], tf.shape(upstream)]) if under_xla() else op
+    return in_float32(original, like, upstream)
+
+
+def extremum(original: Any, op: tf.Operation, upstream: Tensor) -> Any:
+    """XLA may compute the arguments anew for each use, and round them to both sides of a tie."""
+    if not under_xla() or flags.vectorizing or in_vectorized_map():
+        return original(op, upstream)
+    return original(_with_inputs(op, computed_once(map(tf.stop_gradient, op.inputs))), upstream)
 
 
 def softplus(_: Any, op: tf.Operation, upstream: Tensor) -> Tensor:

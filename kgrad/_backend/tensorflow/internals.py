@@ -10,7 +10,7 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -52,6 +52,12 @@ def _private(module: str, name: str, purpose: str) -> Any:
 def under_xla() -> bool:
     name = "__internal__.get_enclosing_xla_context"
     return _private("tensorflow", name, "compile loops and warnings")() is not None
+
+
+def computed_once(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The same tensors, behind a barrier that XLA does not fuse across."""
+    module = "tensorflow.compiler.tf2xla.python.xla"
+    return list(_private(module, "optimization_barrier", "settle ties under XLA")(*tensors))
 
 
 def inline_vectorized_range(fn: Callable[[Tensor], Any], count: int) -> Any:
