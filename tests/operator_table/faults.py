@@ -121,6 +121,13 @@ FAULTS = [
     ),
     Fault(
         TENSORFLOW,
+        "in a graph: `cond` or `switch` around a mask, and so `AugMix`",
+        3,
+        "fails",
+        r"ops.cond\(around a mask",
+    ),
+    Fault(
+        TENSORFLOW,
         "under XLA: `slice`, and the many ops that use it",
         2,
         "lacks it",

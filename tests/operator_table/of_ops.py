@@ -201,6 +201,14 @@ op(
     note="around a corrected op",
 )
 op(
+    "cond",
+    M,
+    via=lambda f, x: f(
+        x[0, 0] < 999, lambda: ops.where(x < 999, ops.sin(x), x), lambda: ops.sin(ops.sin(x) * x)
+    ),
+    note="around a mask",
+)
+op(
     "while_loop",
     M,
     via=lambda f, x: f(lambda i, _: i < 1, lambda i, y: (i + 1, ops.cumprod(y, 1)), (0, x), 1)[1],

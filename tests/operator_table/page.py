@@ -60,17 +60,7 @@ In float32, differences cannot always settle the second or third order. A case i
 if Keras cannot compute even its value there. For a file, "another error" is one of its converter or
 runtime, which `kgrad.export` turns into a refusal.
 
-The cases of NaN are refusals that depend on the values; see [Limits](#limits). The back ends' other
-errors and wrong cases are these:
-
-- `AugMix` fails at the third order in TensorFlow's graph, with TensorFlow's own error.
-- `RandomCrop` fails under TensorFlow's XLA, where its very value is wrong. Keras and kgrad keep it
-  from XLA unless you force it.
-- `AutoContrast` clips exactly at its kink, and its third order is wrong under TensorFlow's XLA with
-  `--xla_backend_optimization_level=0`, which the check sets to compile sooner. With XLA's default
-  it agrees with the graph.
-- The third order of `RandomSharpness` on JAX is 0.3% from the reference. It agrees with differences
-  of the second order, so the reference may be what is off.
+The cases of NaN are refusals that depend on the values; see [Limits](#limits).
 
 {faults}
 
@@ -80,8 +70,6 @@ errors and wrong cases are these:
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
-- Under TensorFlow's XLA, the third derivative of a recurrent layer needs a fixed batch size. If the
-  last batch of `fit` is shorter, it fails with XLA's own error. Drop that batch, or turn XLA off.
 - On JAX, Keras leaves a model without its weights after any error in `fit`. `Regularized` puts
   them back after a refusal, but a model around `Derivatives` cannot. Try such a model on a copy.
 - Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and

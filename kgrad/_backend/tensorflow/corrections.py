@@ -22,6 +22,7 @@ from kgrad._backend.tensorflow.internals import (
     flagged,
     flags,
     gradient_registry,
+    wrap_branch_outputs,
     wrap_numpy_function,
 )
 
@@ -63,6 +64,22 @@ def _recorded_numpy(original: Any, function: Any, inputs: Any, *args: Any, **kwa
     return tf.nest.map_structure(
         lambda y: refusing(y, *floats) if tf.is_tensor(y) and y.dtype.is_floating else y, result
     )
+
+
+def _separate_outputs(original: Any, graphs: list[tf.Graph], kept: list[list[Tensor]]) -> Any:
+    """Give each value that a branch keeps for its gradient an output of its own.
+
+    TensorFlow lets branches share outputs. A mask then gets a gradient for the sake of a float in
+    another branch, and the third derivative fails when it adds two of those.
+    """
+    if not flags.correcting:
+        return original(graphs, kept)
+    outputs = []
+    for at, graph in enumerate(graphs):
+        with graph.as_default():
+            earlier = [tf.raw_ops.OptionalNone() for values in kept[:at] for _ in values]
+        outputs.append(earlier + kept[at])
+    return original(graphs, outputs)
 
 
 def _refuse(what: str) -> None:
@@ -168,6 +185,7 @@ def install() -> None:
     try:
         registry = gradient_registry()
         wrap_numpy_function(_recorded_numpy)
+        wrap_branch_outputs(_separate_outputs)
     except NotImplementedError as error:
         warnings.warn(
             f"{error} Until then, TensorFlow's gradients are not corrected, and some are wrong.",

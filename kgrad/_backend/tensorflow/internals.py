@@ -94,11 +94,20 @@ def vectorize_prevent_gradient() -> None:
         register("PreventGradient")(convert)
 
 
+def _wrap(module: str, name: str, purpose: str, wrapper: Callable[..., Any]) -> None:
+    original = _private(module, name, purpose)
+    vars(sys.modules[module])[name] = functools.partial(wrapper, original)
+
+
 def wrap_numpy_function(wrapper: Callable[..., Any]) -> None:
     """Route `tf.numpy_function` through `wrapper(original, function, inputs, ...)`."""
-    module = "tensorflow.python.ops.script_ops"
-    original = _private(module, "py_func_common", "see a call of NumPy")
-    vars(sys.modules[module])["py_func_common"] = functools.partial(wrapper, original)
+    _wrap("tensorflow.python.ops.script_ops", "py_func_common", "see a call of NumPy", wrapper)
+
+
+def wrap_branch_outputs(wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(original, graphs, kept)` lay out what branches keep for their gradient."""
+    module = "tensorflow.python.ops.cond_v2"
+    _wrap(module, "_make_intermediates_match", "differentiate a branch three times", wrapper)
 
 
 def gradient_registry() -> dict[str, dict[str, Any]]:
