@@ -267,7 +267,9 @@ class _Experiment:
                 linearized, outputs = None, self._function(x)
         if linearized:
             upstreams = map(upstream, float_positions(outputs), linearized.outputs)
-            gradients = widened(linearized.plain_pull(list(upstreams)))
+            with tracing() as backward:  # A rule may call NumPy where the forward pass does not.
+                gradients = widened(linearized.plain_pull(list(upstreams)))
+            self.calls_host |= backward.calls_host
         self.calls_host |= trace.calls_host
         self.layout, self._assigned = blank_like(outputs), scope.assigned
         kept = [at_least_float32(y) if has_rows(y) else None for y in tree.flatten(outputs)]
