@@ -1,6 +1,6 @@
 """Write, check, read and train on gradients in Keras 3."""
 
-from kgrad import callbacks, layers, ops, regularizers
+from kgrad import callbacks, layers, ops, regularizers, trainers
 from kgrad._analysis.cache import clear_cache
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.class_activation import grad_cam
@@ -37,6 +37,8 @@ from kgrad.regularizers import (
     Monotonic,
     Regularized,
 )
+from kgrad.trainers import Trainer
+from kgrad.trainers._jit import jit
 
 __version__ = "0.2.0"
 
@@ -63,6 +65,7 @@ __all__ = [
     "Regularized",
     "SelfInfluence",
     "StraightThrough",
+    "Trainer",
     "callbacks",
     "check_gradients",
     "clear_cache",
@@ -76,6 +79,7 @@ __all__ = [
     "hvp",
     "integrated_gradients",
     "jacobian",
+    "jit",
     "jvp",
     "laplacian",
     "layers",
@@ -85,6 +89,7 @@ __all__ = [
     "regularizers",
     "sensitivity",
     "smoothgrad",
+    "trainers",
     "weight_gradient_norms",
     "weight_gradients",
 ]

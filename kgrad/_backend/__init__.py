@@ -1,12 +1,13 @@
-"""The few primitives that differ between frameworks. `native` is the active implementation."""
+"""The few primitives that differ between frameworks. `native` and `steps` are the active ones."""
 
 import importlib
 
 import keras
 
 from kgrad._backend.interface import Backend, Tensor
+from kgrad._backend.stepping import Stepping
 
-__all__ = ["NAME", "Tensor", "native"]
+__all__ = ["NAME", "Tensor", "native", "steps"]
 
 NAME: str = keras.config.backend()
 if NAME not in ("tensorflow", "jax", "torch"):
@@ -16,3 +17,4 @@ if NAME not in ("tensorflow", "jax", "torch"):
     )
 
 native: Backend = importlib.import_module(f"kgrad._backend.{NAME}.backend").BACKEND
+steps: Stepping = importlib.import_module(f"kgrad._backend.{NAME}.stepping").STEPPING

@@ -76,10 +76,6 @@ class Backend(abc.ABC):
     ) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the batches in a call of `train_function`, and arguments that replay them."""
 
-    def keeping_weights(self, model: keras.Model, step: Any) -> Any:
-        """The model's `train_function`, such that a refusal in it leaves the weights in place."""
-        return step
-
     def batch_budget(self) -> int:
         """How many numbers one batch's forward pass should hold, for speed and bounded memory."""
         return 2**25

@@ -35,7 +35,7 @@ BOOKKEEPING = {
     *("stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch", "_initial_step"),
     *("_loss_tracker", "_compile_loss", "_compile_metrics", "_compile_config"),
     *("_compiled_trainable_state", "_eval_epoch_iterator", "_distribute_strategy"),
-    *("_jax_state", "_jax_state_synced", "_torch_params"),
+    *("_jax_state", "_jax_state_synced", "_torch_params", "_kgrad_training", "ddp_model"),
     *("_trainable_variable_shardings", "_non_trainable_variable_shardings"),
     *("_optimizer_variable_shardings", "_metrics_variable_shardings"),
     *(["training"] if keras.config.backend() == "torch" else []),
@@ -53,17 +53,22 @@ class Scope(keras.StatelessScope):
     def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
         super().__init__(collect_losses=True)
         self.state_mapping.update((id(variable), value) for variable, value in values)
+        self.original_scope: Any = None
         #: Every variable that was read, by id, in the order of first reading.
         self.reads: dict[int, keras.Variable] = {}
         #: A scope, perhaps closed by now, that is asked for a weight before the enclosing one.
         self.earlier: keras.StatelessScope | None = None
         #: How often each variable was assigned, by id.
         self.assignments: collections.Counter[int] = collections.Counter()
+        #: Whether a gradient passes by an assignment, as it does where variables are changed in
+        #: place. Otherwise it goes into the assigned value. Inner scopes inherit this.
+        self.is_in_place = False
         self._assigned: dict[int, keras.Variable] = {}
         self._loss_owners: dict[int, keras.Layer] = {}
 
     def __enter__(self) -> Self:
         super().__enter__()
+        self.is_in_place |= getattr(self.original_scope, "is_in_place", False)
         return self
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
@@ -72,13 +77,21 @@ class Scope(keras.StatelessScope):
         if value is None and self.earlier is not None and not is_seed_state(variable):
             value = self.earlier.get_current_value(variable)
         if value is None and self.original_scope is not None:
-            return self.original_scope.get_current_value(variable)
+            value = self.original_scope.get_current_value(variable)
+        if value is None and variable.regularizer is not None:
+            return _own_value(variable)  # Keras would hand the regularizer this `None`.
         return value
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
-        self._assigned[id(update[0])] = update[0]
-        self.assignments[id(update[0])] += 1
-        super().add_update(update)
+        variable, value = update
+        if self.is_in_place and "float" in str(value.dtype):
+            value = keras.ops.stop_gradient(value)
+            if variable.trainable:
+                (before,) = current_values([variable])
+                value += before - keras.ops.stop_gradient(before)
+        self._assigned[id(variable)] = variable
+        self.assignments[id(variable)] += 1
+        super().add_update((variable, value))
 
     def add_loss(self, loss: Tensor) -> None:
         # A loss counts only for the layer that added it, and `Layer.add_loss` does not say which.
@@ -92,6 +105,20 @@ class Scope(keras.StatelessScope):
     @property
     def assigned(self) -> list[keras.Variable]:
         return list(self._assigned.values())
+
+    @property
+    def used(self) -> list[keras.Variable]:
+        """The variables that were read or assigned."""
+        return list((self.reads | self._assigned).values())
+
+    def values_of(self, variables: Iterable[keras.Variable]) -> list[Tensor]:
+        """The latest values of variables that this scope was given."""
+        return [self.state_mapping[id(variable)] for variable in variables]
+
+    def forget(self, variables: Iterable[keras.Variable]) -> None:
+        """Leave what was assigned to these out of the effects."""
+        for variable in variables:
+            self._assigned.pop(id(variable), None)
 
     def replay(self, effects: tuple[list[Tensor], list[Tensor]] | None = None) -> None:
         """After leaving the scope, apply its effects, or the given stand-ins for them."""
@@ -110,6 +137,30 @@ def scoped_value(variable: keras.Variable) -> tuple[bool, Tensor | None]:
     with keras.StatelessScope(initialize_variables=False) as probe:
         scope = probe.original_scope
     return (False, None) if scope is None else (True, scope.get_current_value(variable))
+
+
+def current_values(variables: Iterable[keras.Variable]) -> list[Tensor]:
+    """What the variables read as, but not cast to the dtype of a layer that is running."""
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        scope = probe.original_scope
+
+    def value_of(variable: keras.Variable) -> Tensor:
+        value = None if scope is None else scope.get_current_value(variable)
+        return _own_value(variable) if value is None else value
+
+    return list(map(value_of, variables))
+
+
+def _own_value(variable: keras.Variable) -> Tensor | None:
+    """A variable that was made in a scope has only its initializer until that scope ends."""
+    if variable._value is None and variable._initializer is not None:
+        return variable._initializer(variable._shape, dtype=variable._dtype)
+    return variable._value
+
+
+def in_stateless_scope() -> bool:
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        return probe.original_scope is not None
 
 
 def in_symbolic_scope() -> bool:

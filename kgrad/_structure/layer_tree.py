@@ -45,6 +45,11 @@ def require_layer(model: Any) -> keras.Layer:
             "`model` must be a Keras model or layer. For a plain function use `kgrad.ops`. "
             f"Received: model={model!r}"
         )
+    if type(inner).call is keras.Model.call:
+        raise ValueError(
+            f"Model '{inner.name}' has no `call`, so it has no outputs to differentiate. Define "
+            "one, or use one of the networks inside it."
+        )
     return inner
 
 
@@ -129,13 +134,30 @@ def require_honest_precision(model: keras.Layer) -> None:
         )
 
 
+def has_own_build(layer: keras.Layer) -> bool:
+    return type(layer).build not in (keras.Layer.build, keras.Model.build)
+
+
+def lacks_weights(model: keras.Layer) -> bool:
+    """Whether a first call of `model` would create some."""
+    return not model.built and any(
+        not layer.built and has_own_build(layer) for layer in all_layers(model)
+    )
+
+
 def require_built(model: keras.Layer) -> None:
-    # Only a model that has nothing left to create loses nothing by being called.
-    defaults = (keras.Layer.build, keras.Model.build)
-    if not model.built and any(
-        not layer.built and type(layer).build not in defaults for layer in all_layers(model)
-    ):
+    if lacks_weights(model):
         raise ValueError(
             f"`model` must be built, but '{model.name}' has no weights yet. Train it, load it, or "
             "call it once on a batch."
+        )
+
+
+def require_known_step(model: keras.Model, user: str) -> None:
+    """Raise unless training the model minimises its compiled loss, which `user` assumes."""
+    if getattr(model, "_kgrad_has_own_step", False):
+        raise ValueError(
+            f"{user} works on the compiled loss, but '{model.name}' has its own `training_step`, "
+            "which may minimise another. Log what you need from the step, with its "
+            "`compute_gradients`."
         )

@@ -22,7 +22,7 @@ from kgrad._display.plots import Axes
 from kgrad._function.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
 from kgrad._structure.inputs import check_shapes
-from kgrad._structure.layer_tree import unwrap, weight_paths
+from kgrad._structure.layer_tree import require_known_step, unwrap, weight_paths
 from kgrad._structure.tasks import preprocessor_of, setting_for
 from kgrad._weights.batch_gradient import BatchGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
@@ -83,6 +83,7 @@ class GradientMonitor(SamplingCallback):
         self.findings: dict[int, list[str]] = {}
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        require_known_step(self.model, "`GradientMonitor`")
         self.history, self.findings = {}, {}
         self._warned: set[str] = set()
         self._writer = None if self.log_dir is None else SummaryWriter(self.log_dir)

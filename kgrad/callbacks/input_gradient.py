@@ -21,7 +21,7 @@ from kgrad._engine.question import Batching, Question
 from kgrad._engine.source import Source
 from kgrad._function.selection import Selection
 from kgrad._queries.derivatives import gradient_over_data
-from kgrad._structure.layer_tree import unwrap
+from kgrad._structure.layer_tree import require_layer, unwrap
 from kgrad._structure.tasks import preprocessor_of, setting_for, tokenizer_of
 from kgrad.callbacks._sampling import SamplingCallback
 
@@ -104,6 +104,7 @@ class InputGradient(SamplingCallback):
         return map_present(_decoded, join_rows(self._pieces())) if self._pieces() else self._x
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        require_layer(self.model)
         self.history, self._gradients, self._earlier_weights = {}, None, set()
         self._start_watching(self._x is None)
         if self._x is None:

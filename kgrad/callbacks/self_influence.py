@@ -15,6 +15,7 @@ from kgrad._engine.question import Batching, Question
 from kgrad._function.loss import DataLoss
 from kgrad._function.selection import Selection
 from kgrad._settings.arguments import require_count
+from kgrad._structure.layer_tree import require_known_step
 from kgrad._weights.choosing import WeightsLike
 from kgrad._weights.per_example import ExampleGradients
 from kgrad._weights.queries import norms_of
@@ -76,6 +77,7 @@ class SelfInfluence(keras.callbacks.Callback):
         return self._scores
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        require_known_step(self.model, "`SelfInfluence`")
         self._scores, self._schedule = None, schedule_of(self.model.optimizer)
         self._rates: list[float] = []
         self._first_step: int | None = None

@@ -3,6 +3,7 @@
 from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
 from kgrad.ops._host import numpy_function
 from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian, partial_derivative
+from kgrad.ops._weights import using_weights, value_and_weight_gradient
 
 __all__ = [
     "divergence",
@@ -14,6 +15,8 @@ __all__ = [
     "laplacian",
     "partial_derivative",
     "numpy_function",
+    "using_weights",
     "value_and_gradient",
+    "value_and_weight_gradient",
     "vjp",
 ]

@@ -11,6 +11,7 @@ from keras import ops
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import compiled_loss, serialize_shared
 from kgrad._core.calling import call_model, trains_in_fit
+from kgrad._core.lasting import KeepsWeights, load_seeds, save_seeds
 from kgrad._core.passes import running
 from kgrad._core.state import isolated, on_the_side
 from kgrad._core.structures import present_leaves
@@ -29,7 +30,7 @@ _BYPASSED = ("train_step", "test_step", "predict_step", "compute_loss", "compute
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Regularized(ReadsRawData):
+class Regularized(ReadsRawData, KeepsWeights):
     """`model`, with `regularizers` added to its loss in `fit` and `evaluate`.
 
     Compile and fit the wrapper. Each penalty is logged under its name, and `predict` and `export`
@@ -125,24 +126,15 @@ class Regularized(ReadsRawData):
         with self._kgrad_step():
             return super().test_step(*args)
 
-    def make_train_function(self, force: bool = False) -> None:
-        before = getattr(self, "train_function", None)
-        super().make_train_function(force)
-        if (made := getattr(self, "train_function", None)) is not before:
-            self.train_function = native.keeping_weights(self, made)
-
     def export(self, *args: Any, **kwargs: Any) -> None:
         """Export the inner model."""
         self.model.export(*args, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
-        for index, variable in enumerate(self._seed_states()):
-            store[f"seed_{index}"] = variable.numpy().astype("int64")
+        save_seeds(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        for index, variable in enumerate(self._seed_states()):
-            if f"seed_{index}" in store.keys():  # noqa: SIM118 (a store is not a dict)
-                variable.assign(store[f"seed_{index}"][...].astype(variable.dtype))
+        load_seeds(self, store)
 
     def get_config(self) -> Config:
         return {
@@ -193,11 +185,6 @@ class Regularized(ReadsRawData):
             for point, make in reversed(makers.items())
         }
         return {index: (made[point], functions[index]) for index, point in enumerate(points)}
-
-    def _seed_states(self) -> list[keras.Variable]:
-        """The seed generators' states, which a resumed run needs and Keras does not save."""
-        weights = set(map(id, self.weights))
-        return [variable for variable in self.variables if id(variable) not in weights]
 
 
 def _check(model: Any, penalties: list[Any]) -> None:

@@ -68,7 +68,7 @@ def native_weight_gradients(layer, loss, wrap=compiled_on_jax):
     weights = layer.trainable_weights
 
     def total(values):
-        with keras.StatelessScope(list(zip(weights, values))):
+        with keras.StatelessScope(list(zip(weights, values)), collect_losses=True):
             return loss()
 
     values = [ops.convert_to_tensor(weight.numpy()) for weight in weights]

@@ -18,7 +18,7 @@ LEVELS = [
     ("_rules",),
     ("_operators",),
     ("ops", "_engine", "_checking", "layers", "regularizers"),
-    ("_queries", "_attributions", "_weights"),
+    ("_queries", "_attributions", "_weights", "trainers"),
     ("callbacks", "_export", "_solvers"),
     ("__init__",),
 ]
@@ -51,7 +51,7 @@ def test_only_the_backend_and_the_lowering_import_a_framework():
 
 
 def test_every_class_has_both_names_and_no_module_shadows_a_function():
-    for package in (kgrad.layers, kgrad.callbacks, kgrad.regularizers):
+    for package in (kgrad.layers, kgrad.callbacks, kgrad.regularizers, kgrad.trainers):
         assert all(getattr(kgrad, name) is getattr(package, name) for name in package.__all__)
     for package, folder in ((kgrad, "kgrad"), (kgrad.ops, "kgrad/ops")):
         assert not {path.stem for path in (ROOT / folder).glob("*.py")} & set(package.__all__)
@@ -81,4 +81,4 @@ def test_only_the_listed_handlers_catch_every_exception():
     found = {
         path.name for path in (ROOT / "kgrad").rglob("*.py") if pattern.search(path.read_text())
     }
-    assert found == {"probes.py", "converters.py", "single_file.py"}
+    assert found == {"probes.py", "converters.py", "single_file.py", "stepping.py"}

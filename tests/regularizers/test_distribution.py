@@ -1,10 +1,6 @@
 """Two devices must give the weights of one."""
 
 import contextlib
-import functools
-import socket
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -13,29 +9,9 @@ import pytest
 import kgrad
 from tests.helpers.assertions import close
 from tests.helpers.data import LINE_X, LINE_Y, normal
+from tests.helpers.devices import run_two_workers, two_devices
 from tests.helpers.models import line_model, mlp, mlp_derivatives
-from tests.helpers.runtime import BACKEND, ROOT, environment
-
-
-@functools.cache
-def mirrored_strategy():
-    """One for the process: the collective ops of two strategies clash."""
-    import tensorflow as tf
-
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
-@contextlib.contextmanager
-def two_devices():
-    if BACKEND == "tensorflow":
-        with mirrored_strategy().scope():
-            yield
-    else:
-        devices = keras.distribution.list_devices("cpu")
-        assert len(devices) == 2
-        with keras.distribution.DataParallel(devices=devices).scope():
-            yield
-
+from tests.helpers.runtime import BACKEND, ROOT
 
 # torch has no way to split one CPU into devices within a process.
 pytestmark = pytest.mark.skipif(BACKEND == "torch", reason="needs logical devices")
@@ -71,23 +47,5 @@ def test_layers_penalties_and_callbacks():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow engine")
 def test_two_worker_processes():
-    with socket.socket() as first, socket.socket() as second:
-        for each in (first, second):
-            each.bind(("127.0.0.1", 0))
-        ports = [str(each.getsockname()[1]) for each in (first, second)]
-    script = [sys.executable, str(ROOT / "examples" / "multi_worker.py"), "--ports", *ports]
-    workers = [
-        subprocess.Popen(
-            [*script, "--index", str(index)],
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment("tensorflow"),
-        )
-        for index in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
+    outputs = run_two_workers(ROOT / "examples" / "multi_worker.py")
     close([float(output.split()[-1]) for output in outputs], np.full(2, 0.525))

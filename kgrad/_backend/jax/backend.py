@@ -36,6 +36,7 @@ from kgrad._backend.keras_internals import (
     scoped_value,
     stored_value,
 )
+from kgrad._backend.keras_training import carried
 from kgrad._backend.shared_setting import replaced, shared
 
 # XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
@@ -158,24 +159,14 @@ class JaxBackend(Backend):
         state, iterator = arguments
         # `fit` has taken the values out of the variables. Put them back, so that the watcher can
         # use the model and an error in it loses nothing.
-        _put_back(model, state)
+        for variables, values in zip(carried(model, state), state):
+            for variable, value in zip(variables, values):
+                variable.assign(value)
         steps = [next(iterator)]
         if model.steps_per_execution == 1 or not STACKS_STEPS:
             steps += itertools.islice(iterator, model.steps_per_execution - 1)
             return steps, (state, iter(steps))
         return _unstack(steps[0]), (state, iter(steps))
-
-    def keeping_weights(self, model: keras.Model, step: Any) -> Any:
-        def run(state: Any, iterator: Any) -> Any:
-            try:
-                return step(state, iterator)
-            except ValueError:
-                # A refusal comes while the step is traced, so the values are not yet used up.
-                if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):
-                    _put_back(model, state)
-                raise
-
-        return run
 
     def batch_budget(self) -> int:
         # On a CPU, convolutions slow down by half once a batch outgrows the cache.
@@ -263,18 +254,6 @@ class JaxBackend(Backend):
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
         tracing = isinstance(jnp.add(0, 0), jax.core.Tracer)
         return tracing and not in_symbolic_scope() and scoped_value(variable)[1] is None
-
-
-def _put_back(model: keras.Model, state: Any) -> None:
-    owners = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
-    )
-    for variables, values in zip(owners, state):
-        for variable, value in zip(variables, values):
-            variable.assign(value)
 
 
 def _shapes(tensors: list[Tensor]) -> list[Any]:

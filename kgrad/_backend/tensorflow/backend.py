@@ -21,7 +21,7 @@ from kgrad._backend.interface import (
     Pullback,
     Tensor,
 )
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_internals import Scope, current_values
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, xla
 
@@ -37,7 +37,7 @@ class TensorFlowBackend(Backend):
         corrections.install()
         # The tape watches copies, so a primal that `fn` also closes over is a constant there.
         copies = [tf.identity(primal) for primal in primals]
-        sources = copies + [_local(variable.value) for variable in variables]
+        sources = copies + list(map(_local, current_values(variables)))
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
             # The gradient of a loop, a branch or a function is built as soon as a tape meets it.
@@ -215,7 +215,8 @@ class TensorFlowBackend(Backend):
             tf.cond(tf.reduce_any(condition), lambda: tf.raw_ops.PrintV2(input=message), tf.no_op)
 
     def replica_count(self) -> int:
-        return tf.distribute.get_strategy().num_replicas_in_sync
+        is_averaged = internals.flags.averages_replicas
+        return 1 if is_averaged else tf.distribute.get_strategy().num_replicas_in_sync
 
 
 def _as_tensor(array: Any) -> Tensor:

@@ -30,6 +30,8 @@ class _Flags(threading.local):
     #: Whether it vectorises over rows. Derivatives are then taken inside, where rules hold.
     mapping_rows = False
     unchecked = False
+    #: Whether a `Trainer`'s step is running, which takes the mean over the replicas itself.
+    averages_replicas = False
 
 
 flags = _Flags()
@@ -131,6 +133,12 @@ def is_recomputed(value: object) -> bool:
     """Whether `value` came from `tf.recompute_grad`."""
     inner = getattr(value, "__dict__", {}).get("_f")
     return inspect.isfunction(inner) and inner.__code__.co_qualname.startswith("recompute_grad.")
+
+
+def of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec | None:
+    """The spec of what a step gets, from that of a distributed data set. Optionals are `None`."""
+    spec = getattr(spec, "_value_specs", [spec])[0]
+    return None if isinstance(spec, tf.OptionalSpec) or spec.value_type is type(None) else spec
 
 
 def inner_graph(op: tf.Operation, attribute: str) -> Any:

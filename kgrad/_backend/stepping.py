@@ -1,0 +1,121 @@
+"""What a back end provides for a step that reads and assigns variables.
+
+The defaults suit a framework that runs Python as it is, on one device.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from kgrad._backend.interface import Tensor
+
+_READS_A_VALUE = re.compile(
+    "symbolic `?tf.Tensor`? as a Python|convert a symbolic tf.Tensor|has no attribute 'numpy'"
+    "|boolean conversion of traced|where concrete value is expected|was called on traced array"
+    "|not 'SymbolicTensor'|is only available when eager execution"
+)
+_USES_A_LEAK = re.compile("Encountered an unexpected tracer|is out of scope and cannot be used")
+
+
+class Stepping:
+    #: Whether autodiff can follow a variable itself, and sees only what happens inside a pass.
+    watches_variables = False
+
+    def jit(self, fn: Callable[[list[Tensor]], Any], jit_compile: bool | str) -> Callable[..., Any]:
+        """`fn`, compiled for the shapes of its first call. Variables end as after a plain call."""
+        return lambda arrays: fn(list(map(keras.ops.convert_to_tensor, arrays)))
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def substituting(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which code that bypasses Keras's variables follows a scope, or refuses."""
+        return contextlib.nullcontext()
+
+    def released(self, tensor: Tensor) -> Tensor:
+        """The result of a pass, without its graph if nothing can differentiate it any more."""
+        return tensor
+
+    def traces_steps(self, model: keras.Model) -> bool:
+        """Whether `fit` traces the model's step, which then sees no values."""
+        return False
+
+    def first_batch(self, model: keras.Model, epochs: Any) -> Any:
+        """A batch from the iterator of `fit`, drawn so that the later ones are as without kgrad."""
+        return next(iter(epochs.data_adapter.get_numpy_iterator()), None)
+
+    def trace(self, fn: Callable[[Any], None], batch: Any) -> None:
+        """Trace `fn(batch)` for its effects in Python. `batch` may be from `first_batch`."""
+        fn(batch)
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[Any]:
+        """What `run` sets up around a step, for a run of it in a scope that is thrown away."""
+        return contextlib.nullcontext()
+
+    def creating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """A context in which new variables are laid out over the model's devices."""
+        return contextlib.nullcontext()
+
+    def run(
+        self,
+        model: keras.Model,
+        step: Callable[[Any], dict[str, Tensor]],
+        arguments: Sequence[Any],
+        outside: Sequence[keras.Variable],
+    ) -> Any:
+        """Be `train_step(*arguments)` or `test_step`. `outside` are variables of no model's."""
+        return step(*arguments)
+
+    def guarded(
+        self, model: keras.Model, make: Callable[[], Any], outside: Sequence[keras.Variable] = ()
+    ) -> Any:
+        """The `train_function` or its like from `make()`, such that no error loses the weights."""
+        return make()
+
+    def settle(self, model: keras.Model) -> None:
+        """Put the weights back, if a `fit` or `evaluate` that has ended still holds them."""
+
+    def replicas(self) -> int:
+        """How many copies of the step run side by side, each on a part of the batch."""
+        return 1
+
+    def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tensors
+
+    def start_replicas(self, weights: Sequence[keras.Variable]) -> None:
+        """Give each replica the weights of the first."""
+
+    def can_drift(self, variable: keras.Variable) -> bool:
+        """Whether each replica keeps what it has assigned to the variable to itself."""
+        return True
+
+    def apply(
+        self, optimizer: keras.Optimizer, gradients: list[Tensor], weights: list[keras.Variable]
+    ) -> None:
+        """One step of the optimizer, with gradients that are the same on each replica."""
+        optimizer.apply(gradients, weights)
+
+
+@contextlib.contextmanager
+def naming_mistakes() -> Iterator[None]:
+    """Turn the frameworks' errors for code that cannot be traced into ones that say what to do."""
+    try:
+        yield
+    except Exception as error:  # The frameworks use many kinds, and Keras changes some of them.
+        if _READS_A_VALUE.search(str(error)):
+            raise TypeError(
+                "The code is compiled, so its tensors have no values yet, but it reads one in "
+                "Python, as `if`, `while`, `float` and NumPy do. Use `keras.ops.cond` or "
+                "`keras.ops.where`, or return the tensor. To debug, compile a `Trainer` with "
+                "`run_eagerly=True`, or leave `jit` out."
+            ) from error
+        if _USES_A_LEAK.search(str(error)):
+            raise ValueError(
+                "A tensor was taken out of the function that computed it, such as through a list "
+                "or an attribute, or by an assignment inside `vectorized_map`. Return it instead: "
+                "with `has_aux=True`, a differentiated function returns `(loss, anything_else)`."
+            ) from error
+        raise

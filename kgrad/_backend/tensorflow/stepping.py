@@ -1,0 +1,110 @@
+"""Steps on TensorFlow, in a graph and on the replicas of a strategy."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kgrad._backend.interface import Tensor
+from kgrad._backend.keras_internals import scoped_value
+from kgrad._backend.keras_training import REPLICA_SCALING, REPLICA_SUM, batch_specs
+from kgrad._backend.shared_setting import Patches, shared
+from kgrad._backend.stepping import Stepping
+from kgrad._backend.tensorflow.internals import flagged, of_one_replica
+
+
+def _saved_model_call(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+    if any(scoped_value(weight)[1] is not None for weight in layer.weights):
+        raise ValueError(
+            f"Layer '{layer.name}' is a loaded SavedModel, which reads its own weights whatever "
+            "values are put in their place. Load the model from a `.keras` file instead."
+        )
+    return original(layer, *args, **kwargs)
+
+
+_refusing_saved_models = Patches({(keras.layers.TFSMLayer, "call"): _saved_model_call})
+# Keras divides a loss object's mean by the number of replicas, and `ops.mean` does not.
+_plain_means = Patches(dict.fromkeys(REPLICA_SCALING, lambda _, value: value))
+# Keras would clip each replica's gradient, and then add them up.
+_without_sum = Patches({REPLICA_SUM: lambda _, optimizer, pairs: pairs})
+
+
+class TensorFlowStepping(Stepping):
+    watches_variables = True
+
+    def jit(self, fn: Callable[[list[Tensor]], Any], jit_compile: bool | str) -> Callable[..., Any]:
+        if jit_compile == "auto":  # This is Keras's choice too.
+            jit_compile = any(each.device_type != "CPU" for each in tf.config.get_visible_devices())
+        function = tf.function(lambda *x: fn(list(x)), autograph=False, jit_compile=jit_compile)
+        return lambda arrays: function(*arrays)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    @contextlib.contextmanager
+    def substituting(self) -> Iterator[None]:
+        with _refusing_saved_models.applied(), shared("inline", _inlining_functions):
+            yield
+
+    def traces_steps(self, model: keras.Model) -> bool:
+        return not model.run_eagerly
+
+    def first_batch(self, model: keras.Model, epochs: Any) -> Any:
+        if model.run_eagerly:
+            return super().first_batch(model, epochs)
+        # To draw a batch would move a shuffle on, and use up what a generator has prefetched.
+        return tf.nest.map_structure(of_one_replica, batch_specs(epochs))
+
+    def trace(self, fn: Callable[[Any], None], batch: Any) -> None:
+        def inlined(data: Any) -> None:
+            with shared("inline", _inlining_functions):
+                fn(data)
+
+        tf.function(inlined, autograph=False).get_concrete_function(batch)
+
+    def creating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        strategy = model.distribute_strategy
+        is_current = strategy is tf.distribute.get_strategy()
+        return contextlib.nullcontext() if is_current else strategy.scope()
+
+    def run(
+        self,
+        model: keras.Model,
+        step: Callable[[Any], dict[str, Tensor]],
+        arguments: Sequence[Any],
+        outside: Sequence[keras.Variable],
+    ) -> Any:
+        with _plain_means.applied(), flagged("averages_replicas"):
+            return step(*arguments)
+
+    def replicas(self) -> int:
+        context = tf.distribute.get_replica_context()
+        return context.num_replicas_in_sync if context else 1
+
+    def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tf.distribute.get_replica_context().all_reduce("SUM", tensors)
+
+    def can_drift(self, variable: keras.Variable) -> bool:
+        return variable.aggregation == "none"
+
+    def apply(
+        self, optimizer: keras.Optimizer, gradients: list[Tensor], weights: list[keras.Variable]
+    ) -> None:
+        with _without_sum.applied():
+            optimizer.apply(gradients, weights)
+
+
+@contextlib.contextmanager
+def _inlining_functions() -> Iterator[None]:
+    """A `tf.function` would keep the values that a scope gave it at its first call."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+STEPPING = TensorFlowStepping()

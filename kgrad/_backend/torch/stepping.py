@@ -1,0 +1,80 @@
+"""Steps on torch, in one process or in each of a process group."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import torch
+from torch import distributed
+
+from kgrad._backend.interface import Tensor
+from kgrad._backend.keras_internals import current_values, stored_value
+from kgrad._backend.shared_setting import Patches
+from kgrad._backend.stepping import Stepping
+
+
+def _module_call(_: Any, layer: Any, *args: Any, training: Any = None, **kwargs: Any) -> Any:
+    """A wrapped module reads its parameters, and not the Keras variables around them."""
+    stored = map(id, map(stored_value, layer.weights))
+    values = dict(zip(stored, current_values(layer.weights)))
+    named = {name: values.get(id(p), p) for name, p in layer.module.named_parameters()}
+    layer.train(training is not False)
+    return torch.func.functional_call(layer.module, named, args, kwargs)
+
+
+_following_scopes = Patches({(keras.layers.TorchModuleWrapper, "call"): _module_call})
+
+
+class TorchStepping(Stepping):
+    def substituting(self) -> contextlib.AbstractContextManager[Any]:
+        return _following_scopes.applied()
+
+    def released(self, tensor: Tensor) -> Tensor:
+        return tensor if torch.is_grad_enabled() else tensor.detach()
+
+    def first_batch(self, model: keras.Model, epochs: Any) -> Any:
+        return next(iter(epochs.data_adapter.get_torch_dataloader()), None)
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def run(
+        self,
+        model: keras.Model,
+        step: Callable[[Any], dict[str, Tensor]],
+        arguments: Sequence[Any],
+        outside: Sequence[keras.Variable],
+    ) -> Any:
+        with torch.no_grad():  # Each of kgrad's passes switches recording on for itself.
+            return step(*arguments)
+
+    def replicas(self) -> int:
+        is_joined = distributed.is_available() and distributed.is_initialized()
+        return distributed.get_world_size() if is_joined else 1
+
+    def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
+        joined = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        distributed.all_reduce(joined)
+        parts = joined.split([tensor.numel() for tensor in tensors])
+        return [part.view(like.shape).to(like.dtype) for part, like in zip(parts, tensors)]
+
+    def start_replicas(self, weights: Sequence[keras.Variable]) -> None:
+        if self.replicas() == 1:
+            return
+        if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
+            raise NotImplementedError(
+                "On torch, a `Trainer` can share the data among processes, but not the weights. "
+                "Use `keras.distribution.DataParallel` in place of `ModelParallel`."
+            )
+        for weight in weights:
+            distributed.broadcast(weight.value.detach(), src=0)
+
+    def apply(
+        self, optimizer: keras.Optimizer, gradients: list[Tensor], weights: list[keras.Variable]
+    ) -> None:
+        with torch.no_grad():
+            optimizer.apply(gradients, weights)
+
+
+STEPPING = TorchStepping()

@@ -1,0 +1,154 @@
+"""One pass of a function without arguments, differentiated in the variables that it reads."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from kgrad._backend import Tensor, native, steps
+from kgrad._backend.keras_internals import Scope, current_values, stored_value
+from kgrad._core.linearization import Linearization
+from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.passes import tracing
+from kgrad._core.structures import describe, replace_leaves
+from kgrad._core.tensors import is_float
+from kgrad._core.types import Structure
+from kgrad._function.detours import without_detours
+
+Objective = Callable[[], Any]
+
+
+@contextlib.contextmanager
+def substituted(weights: Sequence[keras.Variable], values: Sequence[Tensor]) -> Iterator[Scope]:
+    """A scope in which the `weights` read as `values`."""
+    scope = Scope(zip(weights, values))
+    scope.is_in_place = True
+    with tracing(of_weights=True), steps.substituting(), scope:
+        yield scope
+
+
+class WeightPass:
+    """`f() -> (y, aux)` at the present `weights`. Call `finish` after the last pull.
+
+    A tensor that was computed outside `f` is a constant, on every back end.
+
+    Args:
+        half: Whether pulls recover what float16 would flush to zero.
+        finds_detours: Whether to refuse a path through NumPy on torch, which slows each op.
+    """
+
+    def __init__(
+        self,
+        f: Objective,
+        weights: Sequence[keras.Variable],
+        *,
+        half: bool = False,
+        finds_detours: bool = True,
+    ) -> None:
+        self._weights, self._scope = weights, Scope()
+        values, auxes = current_values(weights), []
+        is_watched = steps.watches_variables and all(
+            value is stored_value(weight) for weight, value in zip(weights, values)
+        )
+
+        def run(values: list[Tensor]) -> Structure:
+            with (
+                contextlib.nullcontext(Scope())
+                if is_watched
+                else substituted(weights, values) as scope
+            ):
+                y, aux = f()
+            auxes.append((tree.flatten(aux), aux, scope))
+            return y
+
+        def with_tensors(values: list[Tensor]) -> tuple[Structure, Any]:
+            y = without_detours(run, values) if finds_detours else run(values)
+            leaves, _, self._scope = auxes[0]
+            tensors = list(filter(ops.is_tensor, leaves))
+            return y, (tensors, list(map(get_mask, tensors)), self._scope.effects())
+
+        point, variables = ([], weights) if is_watched else (values, ())
+        self._linearized = Linearization(with_tensors, point, variables=variables, half=half)
+        tensors, masks, self._effects = self._linearized.aux
+        leaves, aux, _ = auxes[0]
+        positions = [at for at, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
+        tensors = list(map(with_mask, map(steps.released, tensors), masks))
+        self.aux = replace_leaves(aux, positions, tensors)
+        self.y = tree.map_structure(steps.released, self._linearized.y)
+
+    def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A gradient for each weight, or `None` where there is no path."""
+        gradients = self._linearized.pull(upstreams)
+        return [g if on else None for g, on in zip(gradients, self._linearized.connected)]
+
+    def finish(self) -> None:
+        """Make the assignments of `f`. On torch they would spoil what a later pull reads."""
+        values, losses = (list(map(steps.released, each)) for each in self._effects)
+        self._scope.replay((values, losses))
+
+
+def value_and_gradients(
+    f: Objective,
+    weights: Sequence[keras.Variable],
+    has_aux: bool,
+    scale: Any = None,
+    **options: bool,
+) -> tuple[Tensor, Any, list[Tensor | None]]:
+    """The value, the auxiliary result and the gradients of `scale * f()`."""
+    run = WeightPass(lambda: scalar_and_aux(f, has_aux), weights, **options)
+    gradients = run.pull([ops.ones_like(run.y) if scale is None else scale])
+    require_reached(gradients, weights)
+    run.finish()
+    return run.y, run.aux, gradients
+
+
+def require_function(f: Any) -> None:
+    if not callable(f) or isinstance(f, keras.Layer):
+        raise TypeError(
+            "`f` must be a function without arguments that computes the loss, as in `lambda: "
+            "loss(y, model(x))`. A loss that was computed outside it has no gradient. "
+            f"Received: f={describe(f)}"
+        )
+
+
+def value_and_aux(f: Objective, has_aux: bool) -> tuple[Any, Any]:
+    result = f()
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(
+            "With `has_aux=True`, `f` must return a pair `(loss, anything_else)`. "
+            f"It returned {describe(result)}."
+        )
+    return result[0], result[1]
+
+
+def scalar_and_aux(f: Objective, has_aux: bool) -> tuple[Tensor, Any]:
+    value, aux = value_and_aux(f, has_aux)
+    return require_scalar(value), aux
+
+
+def require_scalar(value: Any) -> Tensor:
+    if isinstance(value, keras.Variable):
+        value = native.read(value)
+    if ops.is_tensor(value) and is_float(value) and not len(value.shape):
+        return value
+    remedy = "Take `ops.mean` over the batch, and compute it with `keras.ops`."
+    if isinstance(value, tuple):
+        remedy = "To return more beside it, pass `has_aux=True`."
+    kind = getattr(value, "dtype", type(value).__name__)
+    raise ValueError(
+        f"The loss must be a scalar tensor of floats. {remedy} "
+        f"Received: {describe(value)}, of type {kind}"
+    )
+
+
+def require_reached(gradients: Sequence[Tensor | None], weights: Sequence[keras.Variable]) -> None:
+    if all(gradient is None for gradient in gradients):
+        raise ValueError(
+            f"The loss depends on none of the weights, such as '{weights[0].path}'. Call the model "
+            "inside the function: what was computed outside it is a constant. `stop_gradient`, "
+            "rounding and `argmax` also cut the path."
+        )

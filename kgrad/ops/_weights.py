@@ -1,0 +1,137 @@
+"""Gradients in weights, and passes at other weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import current_values
+from kgrad._backend.keras_training import restoring_losses
+from kgrad._core.passes import running
+from kgrad._core.plain_layers import unfused
+from kgrad._core.state import frozen_randomness, isolated
+from kgrad._core.structures import describe, distinct
+from kgrad._core.tensors import dtype_of, is_float, shapes_agree
+from kgrad._operators.weight_pass import require_function, substituted, value_and_gradients
+from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
+
+Weights = keras.Layer | Sequence[keras.Variable]
+
+
+@native.untraced
+def value_and_weight_gradient(
+    f: Callable[[], Any], weights: Weights, *, has_aux: bool = False
+) -> tuple[Any, list[Tensor | None]]:
+    """The scalar `f()`, and its gradient in each of the `weights`.
+
+    What `f` assigns, such as moving statistics, seeds and metrics, happens once, as in a plain
+    call. A tensor that was computed outside `f` is a constant.
+
+    Args:
+        f: A function without arguments, which reads the weights.
+        weights: A list of variables, or a layer, for its trainable ones.
+        has_aux: Whether `f` returns `(value, aux)`, where `aux` is anything else.
+
+    Returns:
+        `(value, gradients)`, or `((value, aux), gradients)`. A weight that `f` does not reach gets
+        `None`.
+
+    Raises:
+        ValueError: If the value is not a scalar, or depends on none of the weights.
+
+    Examples:
+        >>> w = keras.Variable(3.0)
+        >>> value, (gradient,) = kgrad.ops.value_and_weight_gradient(lambda: w * w, [w])
+        >>> ops.convert_to_numpy(gradient).item()
+        6.0
+    """
+    require_function(f)
+    layers, half = [], keras.config.dtype_policy().compute_dtype == "float16"
+    if isinstance(weights, keras.Layer):
+        if lacks_weights(weights):
+            with isolated():
+                f()
+        layers, half = all_layers(weights), uses_dtype(weights, "float16")
+    with unfused(layers if running.traces else ()):
+        value, aux, gradients = value_and_gradients(f, _variables(weights), has_aux, half=half)
+    return (value, aux) if has_aux else value, gradients
+
+
+@contextlib.contextmanager
+def using_weights(
+    weights: Weights, values: Sequence[Any], *, discard_updates: bool = False
+) -> Iterator[None]:
+    """A context in which the `weights` read as `values`, and gradients flow into those.
+
+    The variables themselves never change. Use it for a step ahead, as in meta-learning.
+
+    Args:
+        weights: A list of variables, or a layer, for its trainable ones.
+        values: One tensor, array or variable for each, in its shape.
+        discard_updates: Whether to drop what the body assigns to other variables, such as moving
+            statistics, seeds and metrics, and the losses that it adds.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> w = keras.Variable(3.0)
+        >>> with kgrad.ops.using_weights([w], [5.0]):
+        ...     square = w * w
+        >>> ops.convert_to_numpy(square).item(), w.numpy().item()
+        (25.0, 3.0)
+    """
+    variables = _variables(weights)
+    tensors = _as_values_of(variables, values)
+    with contextlib.ExitStack() as stack:
+        if discard_updates:
+            stack.enter_context(frozen_randomness()())
+            stack.enter_context(restoring_losses())
+        scope = stack.enter_context(substituted(variables, tensors))
+        yield
+    if not discard_updates:
+        scope.forget(variables)
+        scope.replay()
+
+
+def _variables(weights: Weights) -> list[keras.Variable]:
+    if isinstance(weights, keras.Layer):
+        require_built(weights)
+        if not (variables := weights.trainable_weights):
+            raise ValueError(f"Layer '{weights.name}' has no trainable weights. Is it frozen?")
+        return variables
+    if not isinstance(weights, list | tuple) or not all(
+        isinstance(weight, keras.Variable) and is_float(weight) for weight in weights
+    ):
+        raise TypeError(
+            "`weights` must be a layer, or a list of Keras variables of floats. For tensors use "
+            f"`kgrad.ops.gradient`. Received: weights={describe(weights)}"
+        )
+    if not weights:
+        raise ValueError("`weights` is empty. If its layer is not built yet, pass the layer.")
+    if len(distinct(weights)) < len(weights):
+        raise ValueError("`weights` lists a variable twice, as two models that share a layer do.")
+    return list(weights)
+
+
+def _as_values_of(variables: list[keras.Variable], values: Sequence[Any]) -> list[Tensor]:
+    if not isinstance(values, list | tuple) or len(values) != len(variables):
+        raise ValueError(
+            f"`values` must be a list with one entry for each of the {len(variables)} weights. "
+            f"Received: values={describe(values)}"
+        )
+    tensors = []
+    for variable, present, value in zip(variables, current_values(variables), values):
+        if isinstance(value, keras.Variable):
+            value = ops.copy(current_values([value])[0])
+        tensor = None if value is None else ops.convert_to_tensor(value, dtype_of(present))
+        if tensor is None or not shapes_agree(tuple(tensor.shape), tuple(variable.shape)):
+            raise ValueError(
+                f"The value for '{variable.path}' must have its shape, {tuple(variable.shape)}. "
+                f"Received: {describe(tensor)}"
+            )
+        tensors.append(tensor)
+    return tensors

@@ -1,0 +1,105 @@
+"""One call of a trainer's step: its batch, its logs, and the mean over the replicas."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kgrad._backend import Tensor, steps
+from kgrad._core.passes import running
+from kgrad._core.structures import describe, map_present, present_leaves
+from kgrad._core.tensors import at_least_float32, dtype_of
+from kgrad._core.types import Structure
+from kgrad._structure.layer_tree import uses_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    #: The number of rows that this replica has of the batch.
+    rows: Any = 1
+    is_training: bool = True
+    #: Whether `fit` or `evaluate` runs it, and not the user's own code.
+    is_managed: bool = False
+    #: Whether it only shows what the step builds, uses and logs. Nothing of it is kept.
+    is_rehearsal: bool = False
+
+
+class _Current(threading.local):
+    step = Step()
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def stepping(step: Step) -> Iterator[None]:
+    before, current.step = current.step, step
+    try:
+        yield
+    finally:
+        current.step = before
+
+
+def as_batch(model: keras.Model, data: Structure) -> Structure:
+    """The same structure of tensors, whichever method, kind of data and back end gave `data`."""
+
+    def tensor(leaf: Any) -> Tensor:
+        if getattr(leaf, "dtype", None) is None or "str" in dtype_of(leaf):
+            return leaf
+        if dtype_of(leaf) == "float64" and not uses_dtype(model, "float64"):
+            return ops.cast(leaf, keras.config.floatx())
+        return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    if isinstance(data, list | tuple) and len(data) <= 3:
+        data = keras.utils.pack_x_y_sample_weight(*keras.utils.unpack_x_y_sample_weight(data))
+    return map_present(tensor, data)
+
+
+def rows_of(batch: Structure) -> Any:
+    arrays = (leaf for leaf in present_leaves(batch) if len(getattr(leaf, "shape", ())))
+    return next((ops.shape(array)[0] for array in arrays), 1)
+
+
+def scalar_logs(logs: Any, method: str) -> dict[str, Tensor]:
+    if not isinstance(logs, Mapping):
+        raise TypeError(
+            f"`{method}` must return a dict of scalars, such as `{{'loss': loss}}`. "
+            f"It returned {describe(logs)}."
+        )
+    for name, value in logs.items():
+        is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+        if not isinstance(name, str) or not is_scalar:
+            raise ValueError(
+                f"`{method}` must return scalars under names. Take `ops.mean` over the batch. "
+                f"Received: {name!r}: {describe(value)}"
+            )
+    return dict(logs)
+
+
+def unless_empty(value: Tensor, rows: Any) -> Tensor:
+    """Zero on a replica that got no row of a short batch, where a mean is NaN."""
+    return value if steps.replicas() == 1 else ops.where(rows > 0, value, ops.zeros_like(value))
+
+
+def mean_over_replicas(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """From each replica's mean over its own rows, the mean over the whole batch."""
+    if current.step.is_rehearsal or steps.replicas() == 1:
+        return list(tensors)
+    if running.traces:
+        raise ValueError(
+            "On several devices, `compute_gradients` cannot be differentiated in turn. Take the "
+            "inner gradient with `kgrad.ops.value_and_weight_gradient`, which is that of one "
+            "device's rows."
+        )
+    rows = ops.cast(current.step.rows, "float32")
+    wide = [at_least_float32(tensor) for tensor in tensors if tensor is not None]
+    *sums, total = steps.sum_over_replicas(
+        [*(unless_empty(each, rows) * ops.cast(rows, each.dtype) for each in wide), rows]
+    )
+    means = (each / ops.cast(total, each.dtype) for each in sums)
+    return [None if tensor is None else ops.cast(next(means), tensor.dtype) for tensor in tensors]

@@ -1,0 +1,275 @@
+"""A model whose training step is written once, for TensorFlow, JAX and torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kgrad._backend import Tensor, native, steps
+from kgrad._backend.keras_training import clear_losses
+from kgrad._core.calling import call_model, trains_in_fit
+from kgrad._core.passes import running
+from kgrad._core.state import isolated
+from kgrad._core.structures import describe
+from kgrad._core.tensors import shapes_agree
+from kgrad._core.types import Config, Structure
+from kgrad._operators.weight_pass import require_function, scalar_and_aux, value_and_gradients
+from kgrad._structure.layer_tree import lacks_weights, uses_dtype
+from kgrad.trainers._optimizers import OptimizerGroup, Part, holders_of, optimizer_for, weights_of
+from kgrad.trainers._saving import Saved
+from kgrad.trainers._step import current, mean_over_replicas
+
+Gradients = list[Tensor | None]
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class Trainer(Saved):
+    """A `keras.Model` with a training step of your own, the same on every back end.
+
+    Override `training_step`, then `compile` and `fit` as ever. Keep networks, variables and seed
+    generators as attributes. The step may read and assign any of them, and needs no `call`.
+
+    Before the first step, kgrad runs it once and keeps nothing, to build the networks and to learn
+    the names of the logs. After that it is compiled, so use `keras.ops.cond` in place of `if`.
+
+    Args:
+        **kwargs: As for `keras.Model`.
+
+    Examples:
+        >>> class Line(kgrad.Trainer):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = keras.layers.Dense(1, kernel_initializer="zeros", use_bias=False)
+        ...
+        ...     def training_step(self, data):
+        ...         x, y = data
+        ...         return {"error": self.update(lambda: ops.mean((self.net(x) - y) ** 2))}
+        >>> model = Line()
+        >>> model.compile(keras.optimizers.SGD(0.25))
+        >>> model.fit(np.ones((4, 1)), np.full((4, 1), 2.0), epochs=2, verbose=0).history
+        {'error': [4.0, 1.0]}
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, ours in (("train_step", "training_step"), ("test_step", "evaluation_step")):
+            if name in vars(cls):
+                raise TypeError(
+                    f"{cls.__name__} defines `{name}`, which differs from one back end to the "
+                    f"next. In a `kgrad.Trainer`, define `{ours}(self, data)` instead."
+                )
+
+    def training_step(self, data: Structure) -> dict[str, Tensor]:
+        """Train on one batch. By default this is the step of stock `fit`.
+
+        Args:
+            data: `x`, `(x, y)` or `(x, y, sample_weight)`, as tensors.
+
+        Returns:
+            Scalars by name. `fit` logs the mean of each over the epoch's rows, beside the metrics
+            that the step has updated.
+        """
+        if not self._has_call():
+            raise NotImplementedError(
+                f"{type(self).__name__} must define `training_step(self, data)`, or a `call`."
+            )
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+
+        def loss() -> tuple[Tensor, Structure]:
+            y_pred = call_model(self, x, trains_in_fit(self) or None)
+            return self.compute_loss(x, y, y_pred, sample_weight), y_pred
+
+        value, y_pred = self.update(loss, has_aux=True)
+        return {"loss": value, **self.compute_metrics(x, y, y_pred, sample_weight)}
+
+    def evaluation_step(self, data: Structure) -> dict[str, Tensor]:
+        """The same for `evaluate` and validation. By default: the compiled loss and metrics."""
+        if not self._has_call():
+            raise self._no_evaluation()
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        y_pred = call_model(self, x, False if trains_in_fit(self) else None)
+        loss = self.compute_loss(x, y, y_pred, sample_weight, training=False)
+        return {"loss": loss, **self.compute_metrics(x, y, y_pred, sample_weight)}
+
+    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`, but `optimizer` may be a dict.
+
+        Args:
+            optimizer: One optimizer, for all trainable weights, or a dict of them. A key names the
+                attribute that holds what its optimizer trains: a layer, a variable or a list.
+            *args: As for `keras.Model.compile`. The loss is optional.
+            **kwargs: The same.
+        """
+        chosen = optimizer_for(self, optimizer, kwargs.pop("auto_scale_loss", True))
+        super().compile(chosen, *args, **kwargs, auto_scale_loss=False)
+        self._kgrad_training.plans.clear()
+
+    def compile_from_config(self, config: Config) -> None:
+        if type(self).compile is not Trainer.compile:
+            super().compile_from_config(config)  # This says what such a subclass must do.
+        else:
+            self.compile(**keras.saving.deserialize_keras_object(config), auto_scale_loss=False)
+
+    @property
+    def optimizers(self) -> dict[Part, keras.Optimizer]:
+        """The optimizers by their parts. A lone optimizer has the key `None`."""
+        if not self.compiled:
+            return {}
+        if isinstance(self.optimizer, OptimizerGroup):
+            return dict(zip(self.optimizer.parts, self.optimizer.members))
+        return {None: self.optimizer}
+
+    @native.untraced
+    def compute_gradients(
+        self, f: Callable[[], Any], part: Part = None, *, has_aux: bool = False
+    ) -> tuple[Any, Gradients]:
+        """The loss `f()` and its gradients, as from `kgrad.ops.value_and_weight_gradient`.
+
+        They are free of loss scaling, and on several devices they are those of the whole batch.
+
+        Args:
+            f: A function without arguments, which returns a mean over the batch.
+            part: A key of the compiled optimizers. With one optimizer, leave it out.
+            has_aux: Whether `f` returns `(loss, aux)`.
+
+        Returns:
+            `(loss, gradients)`, or `((loss, aux), gradients)`, with a gradient for each trainable
+            weight of the part.
+        """
+        require_function(f)
+        part, optimizer = self._optimizer_of(part)
+        step, weights = current.step, self._built_weights(part, f)
+        clear_losses(self)
+        if step.is_rehearsal and steps.is_tracing():  # Nobody can see these gradients.
+            value, aux = scalar_and_aux(f, has_aux)
+            gradients = [ops.zeros(tuple(weight.shape), weight.dtype) for weight in weights]
+        else:
+            # Only an optimizer that steps can lower its scale after an overflow.
+            scale = _loss_scale(optimizer) if step.is_training else None
+            value, aux, gradients = value_and_gradients(
+                f,
+                weights,
+                has_aux,
+                scale,
+                half=not step.is_training and uses_dtype(self, "float16"),
+                finds_detours=step.is_rehearsal or not step.is_managed,
+            )
+            value, *gradients = mean_over_replicas([value, *_scaled(gradients, weights, scale, -1)])
+        return (value, aux) if has_aux else value, gradients
+
+    @native.untraced
+    def apply_gradients(self, gradients: Sequence[Tensor | None], part: Part = None) -> None:
+        """Take one step of an optimizer.
+
+        Args:
+            gradients: One for each trainable weight of the part, or `None` to leave it alone.
+                On several devices, their mean is applied.
+            part: As in `compute_gradients`.
+        """
+        weights = weights_of(self, self._optimizer_of(part)[0])
+        _require_one_each(gradients, weights)
+        self._apply(mean_over_replicas(gradients), part)
+
+    @native.untraced
+    def update(self, f: Callable[[], Any], part: Part = None, *, has_aux: bool = False) -> Any:
+        """`compute_gradients`, then `apply_gradients`.
+
+        Returns:
+            What `f` returned: the loss before the step, or `(loss, aux)`.
+        """
+        result, gradients = self.compute_gradients(f, part, has_aux=has_aux)
+        self._apply(gradients, part)
+        return result
+
+    @property
+    def _kgrad_has_own_step(self) -> bool:
+        return type(self).training_step is not Trainer.training_step
+
+    def _apply(self, gradients: Gradients, part: Part) -> None:
+        if running.traces or not current.step.is_training:
+            raise ValueError(
+                "An optimizer cannot step in `evaluation_step`, in a function that is being "
+                "differentiated, or under `using_weights`. To try other weights there, compute "
+                "them from the gradients, and give them to `kgrad.ops.using_weights`."
+            )
+        if current.step.is_rehearsal:
+            return
+        part, optimizer = self._optimizer_of(part)
+        weights = weights_of(self, part)
+        steps.apply(optimizer, _scaled(gradients, weights, _loss_scale(optimizer), 1), weights)
+
+    def _optimizer_of(self, part: Part) -> tuple[Part, keras.Optimizer]:
+        optimizers = self.optimizers
+        if not optimizers:
+            raise ValueError(f"Call `compile` with an optimizer before '{self.name}' can train.")
+        if part is None and len(optimizers) == 1:
+            return next(iter(optimizers.items()))
+        if not isinstance(part, str) or part not in optimizers:
+            expected = f"be one of the keys of `optimizer`, {list(optimizers)}"
+            if None in optimizers:
+                expected = "be left out, unless `compile` is given a dict of optimizers"
+            raise ValueError(f"`part` must {expected}. Received: part={part!r}")
+        return part, optimizers[part]
+
+    def _built_weights(self, part: Part, f: Callable[[], Any]) -> list[keras.Variable]:
+        step = current.step
+        if step.is_rehearsal or not step.is_managed:
+            layers = [each for each in holders_of(self, part) if isinstance(each, keras.Layer)]
+            if any(map(lacks_weights, layers)):
+                with isolated():
+                    f()
+        if not (weights := weights_of(self, part)):
+            raise ValueError(
+                f"{part or self.name!r} has no trainable weights. It is frozen, or the function "
+                "does not call it."
+            )
+        return weights
+
+    def _require_evaluation(self) -> None:
+        if type(self).evaluation_step is Trainer.evaluation_step and not self._has_call():
+            raise self._no_evaluation()
+
+    def _no_evaluation(self) -> Exception:
+        return NotImplementedError(
+            f"To evaluate or validate, {type(self).__name__} must define `evaluation_step(self, "
+            "data)`, or a `call` and a compiled loss."
+        )
+
+
+def _loss_scale(optimizer: keras.Optimizer) -> Tensor | None:
+    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if not is_dynamic and optimizer.loss_scale_factor is None:
+        return None
+    return optimizer.scale_loss(ops.ones((), "float32"))
+
+
+def _scaled(
+    gradients: Gradients, weights: list[keras.Variable], scale: Tensor | None, power: int
+) -> Gradients:
+    """Each gradient times `scale ** power`. A float8 layer's are statistics, and have no scale."""
+    if scale is None:
+        return gradients
+    factor = scale if power > 0 else 1 / scale
+    return [
+        g if g is None or weight.overwrite_with_gradient else g * ops.cast(factor, g.dtype)
+        for g, weight in zip(gradients, weights)
+    ]
+
+
+def _require_one_each(gradients: Any, weights: list[keras.Variable]) -> None:
+    if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
+        raise ValueError(
+            f"`gradients` must be a list with one entry for each of the part's {len(weights)} "
+            f"trainable weights, without the weights. Received: {describe(gradients)}"
+        )
+    for gradient, weight in zip(gradients, weights):
+        shape = getattr(gradient, "shape", None)
+        if gradient is not None and (shape is None or not shapes_agree(shape, weight.shape)):
+            raise ValueError(
+                f"The gradient for '{weight.path}' must have its shape, {tuple(weight.shape)}. "
+                f"Is it from another part? Received: {describe(gradient)}"
+            )
