@@ -63,6 +63,8 @@ class Scope(keras.StatelessScope):
         #: Whether a gradient passes by an assignment, as it does where variables are changed in
         #: place. Otherwise it goes into the assigned value. Inner scopes inherit this.
         self.is_in_place = False
+        #: If not, it only notes assignments. A value from a traced branch cannot be used after it.
+        self.keeps_values = True
         self._assigned: dict[int, keras.Variable] = {}
         self._loss_owners: dict[int, keras.Layer] = {}
 
@@ -91,7 +93,8 @@ class Scope(keras.StatelessScope):
                 value += before - keras.ops.stop_gradient(before)
         self._assigned[id(variable)] = variable
         self.assignments[id(variable)] += 1
-        super().add_update((variable, value))
+        if self.keeps_values:
+            super().add_update((variable, value))
 
     def add_loss(self, loss: Tensor) -> None:
         # A loss counts only for the layer that added it, and `Layer.add_loss` does not say which.

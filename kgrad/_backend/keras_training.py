@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kgrad._backend.shared_setting import Patches, replaced
 
@@ -18,7 +19,7 @@ REPLICA_SCALING = [
     (_LOSSES, "unscale_loss_for_distribution"),
 ]
 #: The method by which TensorFlow's optimizers add up the replicas' gradients.
-REPLICA_SUM = keras.Optimizer, "_all_reduce_sum_gradients"
+REPLICA_SUM = "_all_reduce_sum_gradients"
 #: By their number, the lists that `fit`, `evaluate` and `predict` carry on JAX.
 _CARRIED = {
     4: ("trainable", "non_trainable", "optimizer", "metrics"),
@@ -42,6 +43,18 @@ class PreparedModel(keras.Model):
         self._kgrad_prepare(iterator, data_batch)
 
     _maybe_symbolic_build = _symbolic_build
+
+
+def _deferred(original: Any, variable: Any, initializer: Any, *args: Any, **kwargs: Any) -> None:
+    if args or not isinstance(initializer, int | float | list | np.ndarray | np.generic):
+        return original(variable, initializer, *args, **kwargs)
+    like = keras.ops.convert_to_tensor(initializer, kwargs.get("dtype"))
+    settings = {**kwargs, "shape": tuple(like.shape), "dtype": like.dtype}
+    original(variable, lambda _, dtype: keras.ops.convert_to_tensor(initializer, dtype), **settings)
+
+
+#: Lets `Variable(1.0)`, as in `Nadam`, be made in a stateless scope, which wants an initializer.
+deferring_variables = Patches({(keras.Variable, "__init__"): _deferred})
 
 
 def with_portable_optimizers(config: Any) -> Any:

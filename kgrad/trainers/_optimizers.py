@@ -54,10 +54,12 @@ class OptimizerGroup(keras.Optimizer):
             )
         return rates[0]
 
-    @learning_rate.setter
-    def learning_rate(self, rate: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        # TensorFlow would read the property before it calls a setter, and that may raise.
+        if name != "learning_rate":
+            return super().__setattr__(name, value)
         for member in self.members:
-            member.learning_rate = rate
+            member.learning_rate = value
 
     def build(self, variables: Any) -> None:
         for part, member in zip(self.parts, self.members):

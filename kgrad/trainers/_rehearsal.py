@@ -14,7 +14,7 @@ import keras
 from kgrad._analysis.probes import attempt
 from kgrad._backend import Tensor, steps
 from kgrad._backend.keras_internals import own_metrics
-from kgrad._backend.keras_training import clear_losses
+from kgrad._backend.keras_training import clear_losses, deferring_variables
 from kgrad._backend.shared_setting import Patches
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.state import isolated
@@ -81,10 +81,12 @@ def rehearse(
         naming_mistakes(),
         steps.rehearsing(),
         _no_other_optimizer.applied(),
+        deferring_variables.applied(),
         branches,
         isolated() as scope,
     ):
         if is_traced:
+            scope.keeps_values = False
             steps.trace(run, batch)
         else:
             run(batch)

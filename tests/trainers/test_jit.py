@@ -49,7 +49,7 @@ def test_it_is_traced_again_only_for_new_shapes_and_python_arguments():
 
     @kgrad.jit
     def scaled(x, factor, layer=None):
-        traced[0].add((len(x), factor))
+        traced[0].add((x.shape[0], factor))
         traced[1].append(None)
         return x * factor
 

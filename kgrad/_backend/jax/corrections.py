@@ -20,6 +20,7 @@ _NAMED = r"Differentiation rule for '(\w+)' not implemented|(\w+) gradients are 
 _UNNAMED = {
     "Derivatives of non-symmetric eigenvectors": "`eig`",
     "does not work for lax.while_loop": "a loop with no fixed length",
+    "Pure callbacks do not support JVP": "a call of NumPy or Python",
 }
 
 

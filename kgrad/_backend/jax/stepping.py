@@ -14,7 +14,13 @@ import keras
 from kgrad._backend.interface import Tensor, WeightsInUseError
 from kgrad._backend.jax.control_flow import with_assignments
 from kgrad._backend.keras_internals import Scope, stored_value
-from kgrad._backend.keras_training import carried, hand_back, laid_out_with, single_executions
+from kgrad._backend.keras_training import (
+    carried,
+    deferring_variables,
+    hand_back,
+    laid_out_with,
+    single_executions,
+)
 from kgrad._backend.stepping import Stepping, naming_mistakes
 
 
@@ -103,7 +109,7 @@ class _Compiled:
     def __call__(self, arrays: list[Any]) -> Any:
         if self._variables is None:
             # New variables get their values as this scope ends, which is outside the trace.
-            with Scope() as scope:
+            with Scope() as scope, deferring_variables.applied():
                 jax.eval_shape(lambda tensors: self._fn(tensors), arrays)
             self._variables = scope.used
         values = list(map(stored_value, self._variables))

@@ -10,7 +10,7 @@ import tensorflow as tf
 from kgrad._backend.interface import Tensor
 from kgrad._backend.keras_internals import scoped_value
 from kgrad._backend.keras_training import REPLICA_SCALING, REPLICA_SUM, batch_specs
-from kgrad._backend.shared_setting import Patches, shared
+from kgrad._backend.shared_setting import Patches, replaced, shared
 from kgrad._backend.stepping import Stepping
 from kgrad._backend.tensorflow.internals import flagged, of_one_replica
 
@@ -27,8 +27,6 @@ def _saved_model_call(original: Any, layer: keras.Layer, *args: Any, **kwargs: A
 _refusing_saved_models = Patches({(keras.layers.TFSMLayer, "call"): _saved_model_call})
 # Keras divides a loss object's mean by the number of replicas, and `ops.mean` does not.
 _plain_means = Patches(dict.fromkeys(REPLICA_SCALING, lambda _, value: value))
-# Keras would clip each replica's gradient, and then add them up.
-_without_sum = Patches({REPLICA_SUM: lambda _, optimizer, pairs: pairs})
 
 
 class TensorFlowStepping(Stepping):
@@ -92,7 +90,9 @@ class TensorFlowStepping(Stepping):
     def apply(
         self, optimizer: keras.Optimizer, gradients: list[Tensor], weights: list[keras.Variable]
     ) -> None:
-        with _without_sum.applied():
+        # Keras would add the replicas' gradients up again. Loss scaling does so on other threads.
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        with shared((id(inner), REPLICA_SUM), lambda: replaced(inner, REPLICA_SUM, list)):
             optimizer.apply(gradients, weights)
 
 
