@@ -29,6 +29,7 @@ from kgrad.layers import (
     StraightThrough,
 )
 from kgrad.regularizers import (
+    Adversarial,
     CrossLipschitz,
     GradientPenalty,
     GradientRegularizer,
@@ -37,12 +38,13 @@ from kgrad.regularizers import (
     Monotonic,
     Regularized,
 )
-from kgrad.trainers import Trainer
+from kgrad.trainers import ModelTrainer, MultiTask, SharpnessAware, Trainer
 from kgrad.trainers._jit import jit
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Adversarial",
     "Attribution",
     "CrossLipschitz",
     "Derivatives",
@@ -60,10 +62,13 @@ __all__ = [
     "LearnedStepQuantizer",
     "Linear",
     "LossGradient",
+    "ModelTrainer",
     "Monotonic",
+    "MultiTask",
     "Overridden",
     "Regularized",
     "SelfInfluence",
+    "SharpnessAware",
     "StraightThrough",
     "Trainer",
     "callbacks",

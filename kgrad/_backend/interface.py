@@ -47,6 +47,12 @@ class Backend(abc.ABC):
         returns a gradient for each primal, then each variable; `None` where there is no path.
         """
 
+    def vjp_apart(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        """A `vjp` in which an output whose upstream is `None` costs nothing, and is no path."""
+        return self.vjp(fn, primals, variables)
+
     @abc.abstractmethod
     def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
         """Return `outputs`, whose gradient is now `rule(upstreams, returned_outputs)`."""
@@ -75,6 +81,14 @@ class Backend(abc.ABC):
         self, model: keras.Model, arguments: tuple[Any, ...]
     ) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the batches in a call of `train_function`, and arguments that replay them."""
+
+    def last_pull(self) -> contextlib.AbstractContextManager[Any]:
+        """A context whose first pullback is the last of its pass, and may free what that kept."""
+        return contextlib.nullcontext()
+
+    def not_recording(self) -> contextlib.AbstractContextManager[Any]:
+        """A context whose results will not be differentiated, so that it can save the work."""
+        return contextlib.nullcontext()
 
     def batch_budget(self) -> int:
         """How many numbers one batch's forward pass should hold, for speed and bounded memory."""

@@ -166,6 +166,14 @@ def in_stateless_scope() -> bool:
         return probe.original_scope is not None
 
 
+def in_discovery() -> bool:
+    """Whether a trace only finds out which variables it uses, and is then thrown away."""
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        while scope is not None and getattr(scope, "keeps_values", True):
+            scope = scope.original_scope
+    return scope is not None
+
+
 def in_symbolic_scope() -> bool:
     """Whether Keras is only working out shapes."""
     with keras.SymbolicScope() as probe:

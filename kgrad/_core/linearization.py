@@ -28,6 +28,7 @@ class Linearization:
     Args:
         variables: Also differentiated; their gradients follow those of `x`.
         half: Whether `f` computes in float16 inside, where small gradients underflow.
+        apart: Whether the outputs will be pulled back one at a time.
         no_path: Makes the error to raise if `y` does not depend on `x`. `None` accepts zeros.
     """
 
@@ -38,6 +39,7 @@ class Linearization:
         *,
         variables: Sequence[keras.Variable] = (),
         half: bool = False,
+        apart: bool = False,
         no_path: Callable[[], Exception] | None = None,
     ) -> None:
         self.x, self._no_path = x, no_path
@@ -61,10 +63,10 @@ class Linearization:
 
         for trace in running.traces:
             trace.has_derivatives = True
-        earlier = pullbacks.count
+        earlier, vjp = pullbacks.count, native.vjp_apart if apart else native.vjp
         with _refusing(lambda: pullbacks.order_since(earlier) + 1):
             with tracing(orders=1, half=half, of_weights=bool(variables)) as self.trace:
-                self.outputs, self._pullback, extra = native.vjp(flat, self.inputs, variables)
+                self.outputs, self._pullback, extra = vjp(flat, self.inputs, variables)
             self._order = pullbacks.order_since(earlier) + 1
         others, output_masks, self.aux = extra
         self._y_layout, self._y_floats = layouts[0]
@@ -73,13 +75,14 @@ class Linearization:
             self._y_floats,
             map(with_mask, self.outputs, output_masks),
         )
-        self._half = half or any(dtype_of(output) == "float16" for output in self.outputs)
+        #: Whether a pull runs at several scales, because float16 takes part.
+        self.is_scaled = half or any(dtype_of(output) == "float16" for output in self.outputs)
         #: For each source, whether a path leads from it to `y`. Known after the first pull.
         self.connected = [True] * len(self._sources)
 
     def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor]:
         """The vector-Jacobian product, with what float16 would flush to zero recovered."""
-        if not self._half or self.trace.nonlinear_rules:
+        if not self.is_scaled or self.trace.nonlinear_rules:
             return self.plain_pull(upstreams)
         is_nested = any(trace.half for trace in running.traces)
         given = [
@@ -110,7 +113,7 @@ class Linearization:
                 return pulled, None
 
             zeros = [ops.zeros_like(at_least_float32(output)) for output in self.outputs]
-            transposed = Linearization(pull, zeros, half=self._half)
+            transposed = Linearization(pull, zeros, half=self.is_scaled)
             if not self._is_adjoint(transposed) if lost[0] is None else lost[0]:
                 raise OneWayError(
                     "Forward mode differentiates the backward pass in its upstream, and here a "

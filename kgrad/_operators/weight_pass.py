@@ -17,7 +17,8 @@ from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._function.detours import without_detours
 
-Objective = Callable[[], Any]
+#: Returns scalars to differentiate, and anything else.
+Losses = Callable[[], tuple[list[Tensor], Any]]
 
 
 @contextlib.contextmanager
@@ -36,15 +37,17 @@ class WeightPass:
 
     Args:
         half: Whether pulls recover what float16 would flush to zero.
+        apart: Whether there are several losses, each to be pulled back alone.
         finds_detours: Whether to refuse a path through NumPy on torch, which slows each op.
     """
 
     def __init__(
         self,
-        f: Objective,
+        f: Losses,
         weights: Sequence[keras.Variable],
         *,
         half: bool = False,
+        apart: bool = False,
         finds_detours: bool = True,
     ) -> None:
         self._weights, self._scope = weights, Scope()
@@ -70,17 +73,21 @@ class WeightPass:
             return y, (tensors, list(map(get_mask, tensors)), self._scope.effects())
 
         point, variables = ([], weights) if is_watched else (values, ())
-        self._linearized = Linearization(with_tensors, point, variables=variables, half=half)
+        self._linearized = Linearization(
+            with_tensors, point, variables=variables, half=half, apart=apart
+        )
         tensors, masks, self._effects = self._linearized.aux
         leaves, aux, _ = auxes[0]
         positions = [at for at, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
         tensors = list(map(with_mask, map(steps.released, tensors), masks))
-        self.aux = replace_leaves(aux, positions, tensors)
-        self.y = tree.map_structure(steps.released, self._linearized.y)
+        self.aux = replace_leaves(aux, positions, tensors) if positions else aux
+        self.y = list(map(steps.released, self._linearized.y))
 
-    def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def pull(self, upstreams: Sequence[Tensor | None], is_last: bool) -> list[Tensor | None]:
         """A gradient for each weight, or `None` where there is no path."""
-        gradients = self._linearized.pull(upstreams)
+        is_last &= not self._linearized.is_scaled
+        with native.last_pull() if is_last else contextlib.nullcontext():
+            gradients = self._linearized.pull(upstreams)
         return [g if on else None for g, on in zip(gradients, self._linearized.connected)]
 
     def finish(self) -> None:
@@ -89,22 +96,49 @@ class WeightPass:
         self._scope.replay((values, losses))
 
 
-def value_and_gradients(
-    f: Objective,
-    weights: Sequence[keras.Variable],
-    has_aux: bool,
-    scale: Any = None,
-    **options: bool,
-) -> tuple[Tensor, Any, list[Tensor | None]]:
-    """The value, the auxiliary result and the gradients of `scale * f()`."""
-    run = WeightPass(lambda: scalar_and_aux(f, has_aux), weights, **options)
-    gradients = run.pull([ops.ones_like(run.y) if scale is None else scale])
-    require_reached(gradients, weights)
+def losses_and_gradients(
+    f: Losses, weights: Sequence[keras.Variable], scale: Any = None, **options: bool
+) -> tuple[list[Tensor], Any, list[list[Tensor | None]]]:
+    """The losses, the auxiliary result, and the gradients of `scale` times each loss."""
+    run, gradients = WeightPass(f, weights, **options), []
+    for at, loss in enumerate(run.y):
+        upstreams = [None] * len(run.y)
+        upstreams[at] = ops.ones_like(loss) if scale is None else scale
+        gradients.append(run.pull(upstreams, is_last=at == len(run.y) - 1))
+    if all(gradient is None for each in gradients for gradient in each):
+        raise ValueError(
+            f"The loss depends on none of the weights, such as '{weights[0].path}'. Call the model "
+            "inside the function: what was computed outside it is a constant. `stop_gradient`, "
+            "rounding and `argmax` also cut the path."
+        )
     run.finish()
     return run.y, run.aux, gradients
 
 
-def require_function(f: Any) -> None:
+def one_loss(f: Callable[[], Any], has_aux: bool) -> Losses:
+    """The user's function of one loss, checked."""
+    _require_function(f)
+
+    def losses() -> tuple[list[Tensor], Any]:
+        value, aux = _with_aux(f(), has_aux)
+        return [_require_scalar(value)], aux
+
+    return losses
+
+
+def several_losses(f: Callable[[], Any], has_aux: bool) -> Losses:
+    _require_function(f)
+
+    def losses() -> tuple[list[Tensor], Any]:
+        values, aux = _with_aux(f(), has_aux)
+        if not isinstance(values, list) or not values:
+            raise ValueError(f"`f` must return a list of losses. It returned {describe(values)}.")
+        return list(map(_require_scalar, values)), aux
+
+    return losses
+
+
+def _require_function(f: Any) -> None:
     if not callable(f) or isinstance(f, keras.Layer):
         raise TypeError(
             "`f` must be a function without arguments that computes the loss, as in `lambda: "
@@ -113,8 +147,7 @@ def require_function(f: Any) -> None:
         )
 
 
-def value_and_aux(f: Objective, has_aux: bool) -> tuple[Any, Any]:
-    result = f()
+def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:
@@ -125,12 +158,7 @@ def value_and_aux(f: Objective, has_aux: bool) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def scalar_and_aux(f: Objective, has_aux: bool) -> tuple[Tensor, Any]:
-    value, aux = value_and_aux(f, has_aux)
-    return require_scalar(value), aux
-
-
-def require_scalar(value: Any) -> Tensor:
+def _require_scalar(value: Any) -> Tensor:
     if isinstance(value, keras.Variable):
         value = native.read(value)
     if ops.is_tensor(value) and is_float(value) and not len(value.shape):
@@ -143,12 +171,3 @@ def require_scalar(value: Any) -> Tensor:
         f"The loss must be a scalar tensor of floats. {remedy} "
         f"Received: {describe(value)}, of type {kind}"
     )
-
-
-def require_reached(gradients: Sequence[Tensor | None], weights: Sequence[keras.Variable]) -> None:
-    if all(gradient is None for gradient in gradients):
-        raise ValueError(
-            f"The loss depends on none of the weights, such as '{weights[0].path}'. Call the model "
-            "inside the function: what was computed outside it is a constant. `stop_gradient`, "
-            "rounding and `argmax` also cut the path."
-        )

@@ -17,7 +17,7 @@ from kgrad._solvers.levenberg_marquardt import LevenbergMarquardt
 from kgrad._solvers.objective import NOT_FINITE
 from kgrad._solvers.reporting import Reporter, require_suitable
 from kgrad._solvers.run import Run, Solver
-from kgrad._structure.layer_tree import require_honest_precision, require_known_step
+from kgrad._structure.layer_tree import require_honest_precision
 
 _METHODS: dict[str, type[Solver]] = {
     "lbfgs": Lbfgs,
@@ -78,7 +78,11 @@ def minimize(
             "`model` must be a compiled Keras model; `model.compile(loss=...)` is enough. "
             f"Received: model={model!r}"
         )
-    require_known_step(model, "`minimize`")
+    if hasattr(model, "_kgrad_has_own_step"):
+        raise ValueError(
+            f"`minimize` takes its own steps, but '{model.name}' is a `Trainer`, with its own "
+            "`training_step`. Compile the model inside it, and pass that."
+        )
     require_honest_precision(model)
     require_suitable(callbacks)
     whole, held_out = read_whole(model, x, y, sample_weight), None

@@ -25,7 +25,7 @@ class Site(NamedTuple):
 
 
 def unwrap(model: Any) -> Any:
-    """The model inside a `Regularized`, or else `model` itself."""
+    """The model inside a `Regularized` or a `ModelTrainer`, or else `model` itself."""
     while hasattr(model, "_kgrad_wrapped"):
         model = model._kgrad_wrapped()
     return model
@@ -155,7 +155,7 @@ def require_built(model: keras.Layer) -> None:
 
 def require_known_step(model: keras.Model, user: str) -> None:
     """Raise unless training the model minimises its compiled loss, which `user` assumes."""
-    if getattr(model, "_kgrad_has_own_step", False):
+    if getattr(unwrap(model), "_kgrad_has_own_step", False):
         raise ValueError(
             f"{user} works on the compiled loss, but '{model.name}' has its own `training_step`, "
             "which may minimise another. Log what you need from the step, with its "

@@ -15,7 +15,7 @@ from kgrad._core.plain_layers import unfused
 from kgrad._core.state import frozen_randomness, isolated
 from kgrad._core.structures import describe, distinct
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
-from kgrad._operators.weight_pass import require_function, substituted, value_and_gradients
+from kgrad._operators.weight_pass import losses_and_gradients, one_loss, substituted
 from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
 
 Weights = keras.Layer | Sequence[keras.Variable]
@@ -48,7 +48,7 @@ def value_and_weight_gradient(
         >>> ops.convert_to_numpy(gradient).item()
         6.0
     """
-    require_function(f)
+    loss = one_loss(f, has_aux)
     layers, half = [], keras.config.dtype_policy().compute_dtype == "float16"
     if isinstance(weights, keras.Layer):
         if lacks_weights(weights):
@@ -56,7 +56,7 @@ def value_and_weight_gradient(
                 f()
         layers, half = all_layers(weights), uses_dtype(weights, "float16")
     with unfused(layers if running.traces else ()):
-        value, aux, gradients = value_and_gradients(f, _variables(weights), has_aux, half=half)
+        (value,), aux, (gradients,) = losses_and_gradients(loss, _sources(weights), half=half)
     return (value, aux) if has_aux else value, gradients
 
 
@@ -104,17 +104,24 @@ def _variables(weights: Weights) -> list[keras.Variable]:
             raise ValueError(f"Layer '{weights.name}' has no trainable weights. Is it frozen?")
         return variables
     if not isinstance(weights, list | tuple) or not all(
-        isinstance(weight, keras.Variable) and is_float(weight) for weight in weights
+        isinstance(weight, keras.Variable) for weight in weights
     ):
         raise TypeError(
-            "`weights` must be a layer, or a list of Keras variables of floats. For tensors use "
+            "`weights` must be a layer, or a list of Keras variables. For tensors use "
             f"`kgrad.ops.gradient`. Received: weights={describe(weights)}"
         )
     if not weights:
         raise ValueError("`weights` is empty. If its layer is not built yet, pass the layer.")
-    if len(distinct(weights)) < len(weights):
+    if len(distinct(floats := list(filter(is_float, weights)))) < len(floats):
         raise ValueError("`weights` lists a variable twice, as two models that share a layer do.")
     return list(weights)
+
+
+def _sources(weights: Weights) -> list[keras.Variable]:
+    variables = _variables(weights)
+    if others := [variable.path for variable in variables if not is_float(variable)]:
+        raise TypeError(f"Only floats have a gradient. Leave {others} out of `weights`.")
+    return variables
 
 
 def _as_values_of(variables: list[keras.Variable], values: Sequence[Any]) -> list[Tensor]:

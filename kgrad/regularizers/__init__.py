@@ -1,5 +1,6 @@
 """Penalties on a model's input gradients, and the model that trains with them."""
 
+from kgrad.regularizers.adversarial import Adversarial
 from kgrad.regularizers.cross_lipschitz import CrossLipschitz
 from kgrad.regularizers.gradient_penalty import GradientPenalty
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer
@@ -9,6 +10,7 @@ from kgrad.regularizers.monotonic import Monotonic
 from kgrad.regularizers.regularized import Regularized
 
 __all__ = [
+    "Adversarial",
     "CrossLipschitz",
     "GradientPenalty",
     "GradientRegularizer",

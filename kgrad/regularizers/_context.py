@@ -1,21 +1,43 @@
 """What a penalty can ask of the forward pass."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from keras import ops, tree
 
-from kgrad._backend import Tensor, native
+from kgrad._analysis.verdicts import require_own_rows
+from kgrad._backend import Tensor, native, steps
+from kgrad._backend.keras_internals import Scope, current_values
+from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.linearization import Linearization
-from kgrad._core.masks import get_mask
-from kgrad._core.structures import describe, float_positions, floats_of, leaf_names, replace_leaves
-from kgrad._core.tensors import as_matrix, example_size, split_axis
+from kgrad._core.masks import get_mask, stopped
+from kgrad._core.state import Randomness, isolated
+from kgrad._core.structures import (
+    describe,
+    float_positions,
+    floats_of,
+    leaf_names,
+    match_leaves,
+    replace_leaves,
+)
+from kgrad._core.tensors import (
+    as_matrix,
+    dtype_of,
+    example_size,
+    is_float,
+    shapes_agree,
+    split_axis,
+)
 from kgrad._core.types import Structure
+from kgrad._function.interception import in_place_of
 from kgrad._function.loss import DataLoss
-from kgrad._function.model_function import ModelFunction
+from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._operators.function_at_point import conform
 from kgrad._operators.matrices import CHUNK
+from kgrad._structure.layer_tree import uses_dtype
 from kgrad.regularizers._shared_pass import SharedPass
 from kgrad.regularizers._weighting import RowWeights
 
@@ -46,6 +68,24 @@ class Context:
         """The output that `output` and `logits` name, narrowed by `target` if there is one."""
         return self._selection[0]
 
+    @property
+    def targets(self) -> Structure:
+        """The batch's labels, or `None` if it has none."""
+        return self._loss.y
+
+    def call(self, inputs: Structure) -> Tensor:
+        """`outputs` at other `inputs`, in inference mode. It changes no state."""
+        y, head = self._function.pick(self._run_at(inputs))
+        target = self._function.target
+        return y if target.kind == "default" else target.select(y, head)
+
+    def loss(self, inputs: Structure) -> Tensor:
+        """Each example's own data loss at other `inputs`, from a pass like that of `call`."""
+        loss = dataclasses.replace(self._loss, sample_weight=self._weights.for_value)
+        values = loss.per_example(self._function, self._run_at(inputs).outputs)
+        require_own_rows(loss.rows(self._function), "Each example's loss")
+        return values
+
     def gradient(self) -> Structure:
         """The gradient of the target, with the default that `kgrad.gradient` has."""
         return self._like_inputs(self._shared.finish(self._raw_gradient()))
@@ -63,6 +103,21 @@ class Context:
     def loss_gradient(self) -> Structure:
         """The gradient of each example's own data loss."""
         return self._like_inputs(self._shared.finish(self._raw_loss_gradient()))
+
+    def _run_at(self, inputs: Structure) -> ForwardPass:
+        given = match_leaves("inputs", inputs, self.inputs, "`context.inputs`")
+        leaves = [
+            _in_place_of(old, new) if is_float(old) else old
+            for old, new in zip(tree.flatten(self.inputs), given)
+        ]
+        with isolated(self._shared.state, self._randomness), restoring_losses():
+            _, run = self._function.open(self._shared.x, False, known=self.inputs)
+            return run(tree.pack_sequence_as(self.inputs, leaves))
+
+    @property
+    def _randomness(self) -> Randomness | None:
+        """In inference, stock layers draw nothing, so torch's generator needs no watching."""
+        return contextlib.nullcontext if self._function.analysis.is_read else None
 
     @functools.cached_property
     def _selection(self) -> tuple[Tensor, Callable[[Tensor], list[tuple[Tensor, Tensor]]]]:
@@ -134,6 +189,34 @@ class Context:
         kept = [piece if reached[index] else None for index, piece in zip(self._mine, pieces)]
         blank = tree.map_structure(lambda _: None, self.inputs)
         return replace_leaves(blank, float_positions(self.inputs), kept)
+
+
+def _in_place_of(old: Tensor, new: Any) -> Tensor:
+    new = ops.convert_to_tensor(new, None if ops.is_tensor(new) else dtype_of(old))
+    if not shapes_agree(tuple(new.shape), tuple(old.shape)):
+        raise ValueError(
+            f"`inputs` must have the shape of `context.inputs`, {tuple(old.shape)}. "
+            f"Received: {describe(new)}"
+        )
+    return in_place_of(old, new)
+
+
+def loss_slopes(context: Context, inputs: Structure) -> list[Tensor | None]:
+    """For each float leaf of `inputs`, the gradient of each example's loss there, as a constant."""
+    function = dataclasses.replace(context._function, spans_outputs=True)
+    function.require_own_rows("The gradient of each example's loss")
+    # Without this, JAX would differentiate the backward pass, and might refuse to.
+    weights = [] if steps.watches_variables else function.model.trainable_weights
+    fixed = Scope(zip(weights, map(ops.stop_gradient, current_values(weights))))
+    with native.not_recording(), fixed:
+        linearized = Linearization(
+            lambda point: (context.loss(point), None),
+            tree.map_structure(stopped, inputs),
+            half=uses_dtype(function.model, "float16"),
+            no_path=lambda: function.no_derivative(context._shared.x),
+        )
+        slopes = linearized.pull([ops.ones_like(linearized.y)])
+    return [ops.stop_gradient(s) if on else None for s, on in zip(slopes, linearized.connected)]
 
 
 def gradient_squares(context: Context) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor
 from kgrad._core.tensors import as_matrix
 from kgrad._core.types import Config
 from kgrad._settings.arguments import optional_count
 from kgrad.regularizers._context import Context, jacobian_squares
-from kgrad.regularizers.gradient_regularizer import GradientRegularizer
+from kgrad.regularizers.gradient_regularizer import GradientRegularizer, require_live_seed
 
 
 class ProbedRegularizer(GradientRegularizer):
@@ -36,12 +36,7 @@ class ProbedRegularizer(GradientRegularizer):
     def _probes(self, context: Context) -> Tensor | None:
         if self.num_probes is None:
             return None
-        if native.is_frozen_by_trace(self.seed_generator.state):
-            raise ValueError(
-                f"Under `jax.jit`, '{self.name}' would draw the same probes in every step. Make it "
-                "an attribute of the model, and call it in a `keras.StatelessScope` that maps the "
-                "model's non-trainable variables."
-            )
+        require_live_seed(self.seed_generator.state, f"'{self.name}'")
         outputs = as_matrix([context.outputs])
         shape = (self.num_probes, *ops.shape(outputs))
         # Random signs have the least variance of all probes with independent entries.

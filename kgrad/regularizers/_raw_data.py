@@ -11,6 +11,7 @@ import keras
 from kgrad._core.types import Data
 from kgrad._data.reading import read_batch, tokenizes
 from kgrad._function.wrapper import Wrapper
+from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.tasks import tokenizer_of
 
 
@@ -55,7 +56,7 @@ class ReadsRawData(Wrapper):
     def _tokenized(
         self, x: Data, y: Data = None, sample_weight: Data = None
     ) -> tuple[Data, Data, Data]:
-        task = self.model
+        task = unwrap(self.model)
         if tokenizer_of(task) is None or self._is_reading:
             return x, y, sample_weight
         if hasattr(x, "element_spec"):  # tf.data

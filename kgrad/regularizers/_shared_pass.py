@@ -7,7 +7,8 @@ from typing import Any
 from keras import ops, tree
 
 from kgrad._analysis.verdicts import Head
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import own_weights
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import tracing
 from kgrad._core.structures import float_positions, floats_of
@@ -16,7 +17,7 @@ from kgrad._core.types import Structure
 from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._rules.decorator import custom_gradient
-from kgrad._structure.layer_tree import uses_dtype
+from kgrad._structure.layer_tree import all_layers, uses_dtype
 
 _TYPICAL_BATCH = 128
 
@@ -30,6 +31,14 @@ class SharedPass:
 
     def __init__(self, function: ModelFunction, x: Structure, training: bool) -> None:
         self.x = x
+        #: The moving statistics and other state that this pass starts from.
+        self.state = [
+            (variable, native.read(variable))
+            for layer in all_layers(function.model)
+            for variable in own_weights(layer)[1]
+        ]
+        #: The leaves of what the model's `call` returned with this pass, if that was noted.
+        self.outputs_of_call: list[Tensor] = []
         self._memo: dict[Hashable, Any] = {}
         self._kernel = None
         run: Callable[[Any], ForwardPass]

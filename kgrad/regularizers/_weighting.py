@@ -25,6 +25,8 @@ class RowWeights:
     steps: Tensor | None = None
     #: The same for each output, as the loss takes it.
     for_loss: Structure = None
+    #: The same for a penalty that is a loss, and not the square of its gradient.
+    for_value: Structure = None
 
     @classmethod
     def of(cls, function: ModelFunction, run: ForwardPass, sample_weight: Structure) -> Self:
@@ -32,7 +34,7 @@ class RowWeights:
             return cls()
         if not tree.is_nested(sample_weight) or is_list_of_numbers(sample_weight):
             rows, steps = _split(sample_weight)
-            return cls(rows, steps, steps)
+            return cls(rows, steps, steps, steps)
         each = per_output(function.model, run.outputs, sample_weight)
         if function.selection.output is None and len(each) > 1:
             # Only the loss spans several outputs, and it has the weights of each inside it.
@@ -40,10 +42,11 @@ class RowWeights:
                 for_loss=tree.map_structure(
                     lambda w: w if w is None else _root(ops.convert_to_tensor(w, "float32")),
                     sample_weight,
-                )
+                ),
+                for_value=sample_weight,
             )
         rows, steps = _split(each[function.output_position(run.outputs)])
-        return cls(rows, steps, steps)
+        return cls(rows, steps, steps, steps)
 
     def scale(self, y: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
         """An `upstream` for the output `y`, with each step counted as it should be."""

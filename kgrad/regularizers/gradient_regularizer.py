@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import keras
@@ -10,6 +11,10 @@ from keras import ops
 from kgrad._analysis.analysis import warn_of_integers_left_out
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
+from kgrad._backend.keras_internals import Scope, is_seed_state
+from kgrad._backend.keras_training import restoring_losses
+from kgrad._backend.shared_setting import replaced
+from kgrad._core.passes import running
 from kgrad._core.state import on_the_side
 from kgrad._core.structures import describe
 from kgrad._core.tensors import at_least_float32, dtype_of
@@ -23,7 +28,7 @@ from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._settings.configs import deserialize_settings
 from kgrad._settings.factor import FactorLayer
-from kgrad._structure.layer_tree import require_built, require_layer
+from kgrad._structure.layer_tree import require_built, require_layer, row_coupling_layers
 from kgrad._structure.tasks import setting_for
 from kgrad.regularizers._context import Context, require_one_per_example
 from kgrad.regularizers._shared_pass import SharedPass
@@ -76,8 +81,8 @@ class GradientRegularizer(FactorLayer):
     def per_example(self, context: Context) -> Tensor:
         """The penalty of each example, shape `(batch,)`.
 
-        `context` has `inputs`, `outputs`, `gradient()`, `jacobian()`, `pullback(upstream)` and
-        `loss_gradient()`.
+        `context` has `inputs`, `outputs`, `targets`, `gradient()`, `jacobian()`,
+        `pullback(upstream)`, `loss_gradient()`, `call(inputs)` and `loss(inputs)`.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define `per_example(self, context)`."
@@ -92,8 +97,12 @@ class GradientRegularizer(FactorLayer):
         *,
         loss: LossLike = None,
         sample_weight: Structure = None,
+        training: bool = False,
     ) -> Tensor:
-        """The penalty of `model` on the batch `x`, from an inference pass that changes no state."""
+        """The penalty of `model` on the batch `x`, from an inference pass that changes no state.
+
+        With `training=True`, dropout is active, and its seeds move on.
+        """
         if not isinstance(model, keras.Layer) or x is None:
             raise TypeError(
                 f"{type(self).__name__} acts on a whole model's gradients, so it cannot be a "
@@ -107,7 +116,11 @@ class GradientRegularizer(FactorLayer):
         if tokenizes(inner, x, setting_for(model, self.preprocess)):
             x, y, sample_weight = read_batch(inner, x, y, sample_weight)
         function, x = self._prepare(model, as_arrays(inner, x) if is_frame(x) else x)
-        shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
+        if training:
+            shared = _with_dropout(inner, lambda: SharedPass(function, x, training=True))
+        else:
+            with replaced(running, "draws_nothing", function.analysis.is_read):
+                shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
         y, sample_weight = targets_for(function.model, x, y, sample_weight)
         return self._value(shared, function, DataLoss(loss, y=y), sample_weight)
 
@@ -151,3 +164,27 @@ class GradientRegularizer(FactorLayer):
         if weights.rows is not None:
             values = values * ops.cast(weights.rows, dtype_of(values))
         return native.finish_first(ops.cast(self.factor, dtype_of(values)) * ops.mean(values))
+
+
+def _with_dropout(model: keras.Layer, make: Callable[[], SharedPass]) -> SharedPass:
+    """A training pass, of which only the draws of random numbers are kept."""
+    if coupling := row_coupling_layers(model):
+        raise ValueError(
+            f"In training, layer '{coupling[0].name}' mixes the rows of a batch, so an example has "
+            "no gradient of its own. Pass `training=False`, or use `LayerNormalization`."
+        )
+    with Scope() as scope, restoring_losses():
+        shared = make()
+    for variable, value in zip(scope.assigned, scope.effects()[0]):
+        if is_seed_state(variable):
+            require_live_seed(variable, f"model '{model.name}'")
+            variable.assign(value)
+    return shared
+
+
+def require_live_seed(state: keras.Variable, owner: str) -> None:
+    if native.is_frozen_by_trace(state):
+        raise ValueError(
+            f"Under `jax.jit`, {owner} would draw the same numbers in every step. Use `kgrad.jit` "
+            "or a `kgrad.Trainer`, or call it in a `keras.StatelessScope` that maps its seed."
+        )

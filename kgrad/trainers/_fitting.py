@@ -14,6 +14,7 @@ from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import PreparedModel, clear_losses
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.lasting import KeepsWeights
+from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated
 from kgrad._core.structures import map_present
 from kgrad._core.types import Structure
@@ -27,7 +28,6 @@ from kgrad.trainers._step import (
     rows_of,
     scalar_logs,
     stepping,
-    unless_empty,
 )
 
 TRAINING, EVALUATION = "training_step", "evaluation_step"
@@ -45,11 +45,11 @@ class Training:
     plans: dict[str, Plan] = dataclasses.field(default_factory=dict)
 
 
-def _in_phase(phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def _in_phase(phase: str, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(keras.Model, name))
     def run(self: "Fitted", *args: Any, **kwargs: Any) -> Any:
         with self._phase(phase):
-            return method(self, *args, **kwargs)
+            return getattr(super(Fitted, self), name)(*args, **kwargs)
 
     return run
 
@@ -91,9 +91,9 @@ class Fitted(PreparedModel, KeepsWeights):
         with self._phase(TRAINING):
             return super().fit(*args, **kwargs)
 
-    evaluate = _in_phase(EVALUATION, keras.Model.evaluate)
-    train_on_batch = _in_phase(TRAINING, keras.Model.train_on_batch)
-    test_on_batch = _in_phase(EVALUATION, keras.Model.test_on_batch)
+    evaluate = _in_phase(EVALUATION, "evaluate")
+    train_on_batch = _in_phase(TRAINING, "train_on_batch")
+    test_on_batch = _in_phase(EVALUATION, "test_on_batch")
 
     @native.untraced
     def train_step(self, *args: Any) -> Any:

@@ -12,6 +12,7 @@ from keras import ops
 
 from kgrad._backend import Tensor, steps
 from kgrad._core.passes import running
+from kgrad._core.replicas import unless_empty
 from kgrad._core.structures import describe, map_present, present_leaves
 from kgrad._core.tensors import at_least_float32, dtype_of
 from kgrad._core.types import Structure
@@ -81,16 +82,11 @@ def scalar_logs(logs: Any, method: str) -> dict[str, Tensor]:
     return dict(logs)
 
 
-def unless_empty(value: Tensor, rows: Any) -> Tensor:
-    """Zero on a replica that got no row of a short batch, where a mean is NaN."""
-    return value if steps.replicas() == 1 else ops.where(rows > 0, value, ops.zeros_like(value))
-
-
 def mean_over_replicas(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     """From each replica's mean over its own rows, the mean over the whole batch."""
     if current.step.is_rehearsal or steps.replicas() == 1:
         return list(tensors)
-    if running.traces:
+    if any(trace.orders for trace in running.traces):
         raise ValueError(
             "On several devices, `compute_gradients` cannot be differentiated in turn. Take the "
             "inner gradient with `kgrad.ops.value_and_weight_gradient`, which is that of one "

@@ -14,7 +14,7 @@ from kgrad._core.state import isolated
 from kgrad._core.structures import describe
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Config, Structure
-from kgrad._operators.weight_pass import require_function, scalar_and_aux, value_and_gradients
+from kgrad._operators.weight_pass import Losses, losses_and_gradients, one_loss, several_losses
 from kgrad._structure.layer_tree import lacks_weights, uses_dtype
 from kgrad.trainers._optimizers import OptimizerGroup, Part, holders_of, optimizer_for, weights_of
 from kgrad.trainers._saving import Saved
@@ -140,26 +140,21 @@ class Trainer(Saved):
             `(loss, gradients)`, or `((loss, aux), gradients)`, with a gradient for each trainable
             weight of the part.
         """
-        require_function(f)
-        part, optimizer = self._optimizer_of(part)
-        step, weights = current.step, self._built_weights(part, f)
-        clear_losses(self)
-        if step.is_rehearsal and steps.is_tracing():  # Nobody can see these gradients.
-            value, aux = scalar_and_aux(f, has_aux)
-            gradients = [ops.zeros(tuple(weight.shape), weight.dtype) for weight in weights]
-        else:
-            # Only an optimizer that steps can lower its scale after an overflow.
-            scale = _loss_scale(optimizer) if step.is_training else None
-            value, aux, gradients = value_and_gradients(
-                f,
-                weights,
-                has_aux,
-                scale,
-                half=not step.is_training and uses_dtype(self, "float16"),
-                finds_detours=step.is_rehearsal or not step.is_managed,
-            )
-            value, *gradients = mean_over_replicas([value, *_scaled(gradients, weights, scale, -1)])
+        (value,), aux, (gradients,) = self._differentiate(one_loss(f, has_aux), part)
         return (value, aux) if has_aux else value, gradients
+
+    @native.untraced
+    def compute_task_gradients(
+        self, f: Callable[[], Any], part: Part = None, *, has_aux: bool = False
+    ) -> tuple[Any, list[Gradients]]:
+        """`compute_gradients` for an `f` that returns a list of losses, from one forward pass.
+
+        Returns:
+            `(losses, gradients)`, or `((losses, aux), gradients)`, with a list of gradients for
+            each loss.
+        """
+        values, aux, gradients = self._differentiate(several_losses(f, has_aux), part, apart=True)
+        return (values, aux) if has_aux else values, gradients
 
     @native.untraced
     def apply_gradients(self, gradients: Sequence[Tensor | None], part: Part = None) -> None:
@@ -188,6 +183,32 @@ class Trainer(Saved):
     @property
     def _kgrad_has_own_step(self) -> bool:
         return type(self).training_step is not Trainer.training_step
+
+    def _differentiate(
+        self, f: Losses, part: Part, apart: bool = False
+    ) -> tuple[list[Tensor], Any, list[Gradients]]:
+        part, optimizer = self._optimizer_of(part)
+        step, weights = current.step, self._built_weights(part, f)
+        clear_losses(self)
+        if step.is_rehearsal and steps.is_tracing():  # Nobody can see these gradients.
+            values, aux = f()
+            zeros = [ops.zeros(tuple(weight.shape), weight.dtype) for weight in weights]
+            return values, aux, [list(zeros) for _ in values]
+        # Only an optimizer that steps can lower its scale after an overflow.
+        scale = _loss_scale(optimizer) if step.is_training else None
+        values, aux, gradients = losses_and_gradients(
+            f,
+            weights,
+            scale,
+            half=not step.is_training and uses_dtype(self, "float16"),
+            apart=apart,
+            finds_detours=step.is_rehearsal or not step.is_managed,
+        )
+        means = [
+            mean_over_replicas([value, *_scaled(each, weights, scale, -1)])
+            for value, each in zip(values, gradients)
+        ]
+        return [each[0] for each in means], aux, [each[1:] for each in means]
 
     def _apply(self, gradients: Gradients, part: Part) -> None:
         if running.traces or not current.step.is_training:

@@ -32,6 +32,7 @@ from kgrad._backend.keras_internals import (
     STACKS_STEPS,
     Scope,
     float64_is_honoured,
+    in_discovery,
     in_symbolic_scope,
     scoped_value,
     stored_value,
@@ -51,37 +52,30 @@ class JaxBackend(Backend):
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:
-        scopes = []
-
-        def pure(primals: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], Any]:
-            # State leaves as an auxiliary value; otherwise a tracer stays in the weights.
-            with Scope(zip(variables, values)) as scope, corrections.applied():
-                outputs, aux = fn(primals)
-            scopes.append(scope)
-            return outputs, (aux, scope.effects())
-
-        values = [variable.value for variable in variables]
-        outputs, transpose, (aux, effects) = jax.vjp(pure, primals, values, has_aux=True)
-        scopes[0].replay(effects)
+        outputs, transpose, aux = _statefully(jax.vjp, fn, primals, variables)
         shapes = _shapes(outputs)
 
-        @functools.cache
-        def traced(given: tuple[bool, ...]) -> Any:
-            def fill(*upstreams: Tensor) -> Any:
-                rest = iter(upstreams)
-                return transpose(
-                    [next(rest) if on else jnp.zeros_like(y) for on, y in zip(given, shapes)]
-                )
+        def pull(given: tuple[bool, ...], *upstreams: Tensor) -> Any:
+            rest = iter(upstreams)
+            return transpose(
+                [next(rest) if on else jnp.zeros_like(y) for on, y in zip(given, shapes)]
+            )
 
-            return jax.make_jaxpr(fill)(*[shape for on, shape in zip(given, shapes) if on])
+        return outputs, _with_missing_paths(pull, shapes), aux
 
-        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
-            closed = traced(tuple(upstream is not None for upstream in upstreams))
-            upstreams = [upstream for upstream in upstreams if upstream is not None]
-            gradients = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *upstreams)
-            return [None if zero else g for g, zero in zip(gradients, _filled_zeros(closed))]
+    def vjp_apart(
+        self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
+    ) -> tuple[list[Tensor], Pullback, Any]:
+        outputs, push, aux = _statefully(jax.linearize, fn, primals, variables)
+        sources = _shapes(primals), _shapes([variable.value for variable in variables])
 
-        return outputs, pullback, aux
+        def pull(given: tuple[bool, ...], *upstreams: Tensor) -> Any:
+            def chosen(*tangents: list[Tensor]) -> list[Tensor]:
+                return list(itertools.compress(push(*tangents), given))
+
+            return jax.linear_transpose(chosen, *sources)(list(upstreams))
+
+        return outputs, _with_missing_paths(pull, _shapes(outputs)), aux
 
     def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
         if not any(isinstance(primal, jax.core.Tracer) for primal in primals):
@@ -253,7 +247,43 @@ class JaxBackend(Backend):
 
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
         tracing = isinstance(jnp.add(0, 0), jax.core.Tracer)
-        return tracing and not in_symbolic_scope() and scoped_value(variable)[1] is None
+        is_kept = not in_symbolic_scope() and not in_discovery()
+        return tracing and is_kept and scoped_value(variable)[1] is None
+
+
+def _statefully(
+    transform: Any, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable]
+) -> tuple[list[Tensor], Any, Any]:
+    """Apply `jax.vjp` or `jax.linearize` to `fn`, and keep what it assigns."""
+    scopes = []
+
+    def pure(primals: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], Any]:
+        # State leaves as an auxiliary value; otherwise a tracer stays in the weights.
+        with Scope(zip(variables, values)) as scope, corrections.applied():
+            outputs, aux = fn(primals)
+        scopes.append(scope)
+        return outputs, (aux, scope.effects())
+
+    values = [variable.value for variable in variables]
+    outputs, linear, (aux, effects) = transform(pure, primals, values, has_aux=True)
+    scopes[0].replay(effects)
+    return outputs, linear, aux
+
+
+def _with_missing_paths(pull: Callable[..., Any], shapes: list[Any]) -> Pullback:
+    """`pull(given, *upstreams)` as a pullback, with `None` for the zeros that JAX fills in."""
+
+    @functools.cache
+    def traced(given: tuple[bool, ...]) -> Any:
+        return jax.make_jaxpr(functools.partial(pull, given))(*itertools.compress(shapes, given))
+
+    def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+        closed = traced(tuple(upstream is not None for upstream in upstreams))
+        upstreams = [upstream for upstream in upstreams if upstream is not None]
+        gradients = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *upstreams)
+        return [None if zero else g for g, zero in zip(gradients, _filled_zeros(closed))]
+
+    return pullback
 
 
 def _shapes(tensors: list[Tensor]) -> list[Any]:

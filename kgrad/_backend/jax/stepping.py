@@ -110,6 +110,7 @@ class _Compiled:
         if self._variables is None:
             # New variables get their values as this scope ends, which is outside the trace.
             with Scope() as scope, deferring_variables.applied():
+                scope.keeps_values = False
                 jax.eval_shape(lambda tensors: self._fn(tensors), arrays)
             self._variables = scope.used
         values = list(map(stored_value, self._variables))

@@ -61,6 +61,7 @@ class TorchBackend(Backend):
                 scope.replay()
 
         def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+            is_last, _thread.is_last = getattr(_thread, "is_last", False), False
             live = [
                 i for i, up in enumerate(upstreams) if up is not None and outputs[i].requires_grad
             ]
@@ -70,7 +71,7 @@ class TorchBackend(Backend):
                 [outputs[index] for index in live],
                 sources,
                 [upstreams[index] for index in live],
-                retain_graph=True,
+                retain_graph=torch.is_grad_enabled() or not is_last,
                 create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )
@@ -118,6 +119,12 @@ class TorchBackend(Backend):
         self, model: keras.Model, arguments: tuple[Any, ...]
     ) -> tuple[list[Any], tuple[Any, ...]]:
         return list(arguments[0]), arguments
+
+    def last_pull(self) -> contextlib.AbstractContextManager[Any]:
+        return replaced(_thread, "is_last", not torch._C._are_functorch_transforms_active())
+
+    def not_recording(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
 
     def batch_budget(self) -> int:
         # On a CPU, convolutions slow down by half once a batch outgrows the cache.

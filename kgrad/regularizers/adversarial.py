@@ -1,0 +1,137 @@
+"""Adversarial training (Goodfellow and others, 2015; Madry and others, 2018)."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from kgrad._backend import Tensor
+from kgrad._core.structures import float_positions, floats_of, replace_leaves
+from kgrad._core.tensors import as_matrix, at_least_float32, split_axis
+from kgrad._core.types import Config, Structure
+from kgrad._settings.arguments import require_count, require_number
+from kgrad.regularizers._context import Context, loss_slopes
+from kgrad.regularizers.gradient_regularizer import GradientRegularizer, require_live_seed
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class Adversarial(GradientRegularizer):
+    """Each example's own data loss, at the worst point nearby that projected ascent finds.
+
+    The search and the loss run in inference mode, and change no state. The offset that was found
+    is a constant to the weight gradient. For text, pass the embedding as `wrt`.
+
+    Args:
+        factor: The penalty's weight.
+        epsilon: How far an example may move, over all of its float inputs together.
+        steps: The number of steps of the search. One step in the "inf" norm is FGSM.
+        step_size: Their length. By default `epsilon`, or `2.5 * epsilon / steps` if that is less.
+        norm: "inf" or 2.
+        clip: `(low, high)`, the range that the moved inputs are kept in.
+        random_start: Whether the search starts at a random point within `epsilon`.
+        seed: For that point.
+        **kwargs: As for `GradientRegularizer`, except `target` and `logits`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: 2 * x)])
+        >>> penalty = kgrad.Adversarial(1.0, epsilon=0.5)
+        >>> value = penalty(model, [[1.0]], np.zeros((1, 1)), loss="mse")
+        >>> ops.convert_to_numpy(value).item()
+        9.0
+    """
+
+    def __init__(
+        self,
+        factor: float,
+        *,
+        epsilon: float,
+        steps: int = 1,
+        step_size: float | None = None,
+        norm: str | int = "inf",
+        clip: tuple[float, float] | None = None,
+        random_start: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(factor, **kwargs)
+        if self.target is not None or self.logits:
+            raise ValueError(
+                "`Adversarial` raises the loss, so `target` and `logits` do not apply; leave them "
+                f"out. Received: target={self.target!r}, logits={self.logits}"
+            )
+        if norm not in ("inf", math.inf, 2):
+            raise ValueError(f"`norm` must be 'inf' or 2. Received: norm={norm!r}")
+        self.epsilon = require_number("epsilon", epsilon, minimum=0)
+        self.steps, self.norm = require_count("steps", steps), 2 if norm == 2 else "inf"
+        if step_size is not None:
+            step_size = require_number("step_size", step_size, positive=True)
+        self.step_size, self.clip = step_size, _require_range(clip)
+        self.random_start, self.seed = bool(random_start), seed
+        if self.random_start:
+            self.seed_generator = keras.random.SeedGenerator(seed)
+
+    def per_example(self, context: Context) -> Tensor:
+        clean, positions = floats_of(context.inputs), float_positions(context.inputs)
+        slopes = loss_slopes(context, context.inputs)
+        # An input without a derivative may hold ids, which must stay as they are.
+        moving = [at for at, slope in enumerate(slopes) if slope is not None]
+        like = [clean[at] for at in moving]
+        start = ops.stop_gradient(as_matrix(like))
+
+        def moved(offset: Tensor) -> Structure:
+            leaves = [at_least_float32(x) + d for x, d in zip(like, split_axis(offset, 1, like))]
+            return replace_leaves(context.inputs, [positions[at] for at in moving], leaves)
+
+        offset = ops.zeros_like(start)
+        if self.random_start:
+            offset = self._projected(self._random_offset(start), start)
+        length = self.step_size or self.epsilon * min(1, 2.5 / self.steps)
+        for step in range(self.steps):
+            if step or self.random_start:
+                slopes = loss_slopes(context, moved(offset))
+            direction = self._steepest(as_matrix([slopes[at] for at in moving]))
+            offset = self._projected(offset + length * direction, start)
+        return context.loss(moved(offset))
+
+    def get_config(self) -> Config:
+        names = ("epsilon", "steps", "step_size", "norm", "clip", "random_start", "seed")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+    def _steepest(self, slope: Tensor) -> Tensor:
+        """The direction of length 1 in which each row rises most."""
+        if self.norm == "inf":
+            return ops.sign(slope)
+        # The slope of a confident example is so small that its square would be zero.
+        slope = ops.divide_no_nan(slope, ops.max(ops.abs(slope), axis=1, keepdims=True))
+        return ops.divide_no_nan(slope, _lengths(slope))
+
+    def _projected(self, offset: Tensor, start: Tensor) -> Tensor:
+        if self.norm == "inf":
+            offset = ops.clip(offset, -self.epsilon, self.epsilon)
+        else:
+            offset *= ops.minimum(ops.divide_no_nan(self.epsilon, _lengths(offset)), 1)
+        return offset if self.clip is None else ops.clip(start + offset, *self.clip) - start
+
+    def _random_offset(self, start: Tensor) -> Tensor:
+        """Uniform in the cube or the ball."""
+        require_live_seed(self.seed_generator.state, f"'{self.name}'")
+        (rows, size), noise = ops.shape(start), {"dtype": start.dtype, "seed": self.seed_generator}
+        if self.norm == "inf":
+            return self.epsilon * keras.random.uniform((rows, size), -1, 1, **noise)
+        radius = keras.random.uniform((rows, 1), **noise) ** (1 / ops.cast(size, start.dtype))
+        return self.epsilon * radius * self._steepest(keras.random.normal((rows, size), **noise))
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(ops.square(rows), axis=1, keepdims=True))
+
+
+def _require_range(clip: Any) -> tuple[float, float] | None:
+    if clip is None:
+        return None
+    is_pair = isinstance(clip, list | tuple) and len(clip) == 2
+    low, high = (require_number("clip", end) for end in clip) if is_pair else (0, 0)
+    if low >= high:
+        raise ValueError(f"`clip` must be `(low, high)`, with low < high. Received: clip={clip!r}")
+    return low, high

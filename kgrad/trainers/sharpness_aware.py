@@ -1,0 +1,76 @@
+"""Sharpness-aware minimisation (Foret and others, 2021), and its adaptive form (Kwon and others).
+
+It uses only kgrad's public names, so a copy of this file is a start for a method of your own.
+"""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from kgrad.ops import using_weights
+from kgrad.trainers.model_trainer import ModelTrainer
+
+
+@keras.saving.register_keras_serializable(package="kgrad")
+class SharpnessAware(ModelTrainer):
+    """Trains `model` along the gradient at `w + rho * g / |g|`, which favours flat minima.
+
+    A step takes two passes. Logs, moving statistics and seeds are those of the first, at `w`. Where
+    the gradient `g` is zero, the second pass is at `w` too.
+
+    Args:
+        model: The model to train, which may be `Regularized`.
+        rho: How far uphill to look.
+        adaptive: Whether to measure that distance relative to each weight's size. The offset is
+            then `rho * w * w * g / |w * g|`, and `rho` should be some ten times larger.
+        **kwargs: As for `ModelTrainer`.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = kgrad.SharpnessAware(keras.Sequential([keras.Input((1,)), dense]), rho=0.5)
+        >>> model.compile(keras.optimizers.SGD(0.25), "mse")
+        >>> model.fit(np.ones((4, 1)), np.zeros((4, 1)), verbose=0).history
+        {'loss': [1.0]}
+        >>> dense.kernel.numpy().item()  # 1 - 0.25 * 2 * (1 + 0.5)
+        0.25
+    """
+
+    def __init__(
+        self, model: keras.Model, *, rho: float = 0.05, adaptive: bool = False, **kwargs: Any
+    ) -> None:
+        if isinstance(rho, str) or not 0 <= rho < math.inf:
+            raise ValueError(f"`rho` must be a finite number of at least 0. Received: rho={rho!r}")
+        super().__init__(model, **kwargs)
+        self.rho, self.adaptive = float(rho), adaptive
+
+    def training_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+
+        def loss() -> tuple[Any, Any]:
+            y_pred = self(x, training=True)
+            return self.compute_loss(x, y, y_pred, sample_weight), y_pred
+
+        # The second pass starts from the same state, so that it draws the same dropout masks.
+        state = self.non_trainable_variables
+        earlier = [ops.copy(variable.value) for variable in state]
+        (value, y_pred), gradients = self.compute_gradients(loss, has_aux=True)
+        weights, uphill = self._uphill(gradients)
+        with using_weights(weights + state, uphill + earlier, discard_updates=True):
+            _, gradients = self.compute_gradients(loss, has_aux=True)
+        self.apply_gradients(gradients)
+        return {"loss": value, **self.compute_metrics(x, y, y_pred, sample_weight)}
+
+    def _uphill(self, gradients: list[Any]) -> tuple[list[keras.Variable], list[Any]]:
+        """The weights that have a gradient, and their values at the distance `rho`."""
+        weights, scaled, offsets = [], [], []
+        for weight, gradient in zip(self.trainable_weights, gradients):
+            # What a float8 layer gets in place of some gradients is a statistic.
+            if gradient is not None and not weight.overwrite_with_gradient:
+                weights.append(weight)
+                scaled.append(weight.value * gradient if self.adaptive else gradient)
+                offsets.append(weight.value * scaled[-1] if self.adaptive else gradient)
+        norm = ops.sqrt(sum(ops.sum(ops.square(ops.cast(each, "float32"))) for each in scaled))
+        length = ops.divide_no_nan(self.rho, norm)
+        return weights, [w.value + ops.cast(length, w.dtype) * o for w, o in zip(weights, offsets)]
