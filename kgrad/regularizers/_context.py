@@ -203,8 +203,9 @@ def _in_place_of(old: Tensor, new: Any) -> Tensor:
 
 def loss_slopes(context: Context, inputs: Structure) -> list[Tensor | None]:
     """For each float leaf of `inputs`, the gradient of each example's loss there, as a constant."""
-    function = dataclasses.replace(context._function, spans_outputs=True)
-    function.require_own_rows("The gradient of each example's loss")
+    function = context._function
+    rows = function._replace(spans_outputs=True).output_rows()
+    require_own_rows(rows, "The gradient of each example's loss")
     # Without this, JAX would differentiate the backward pass, and might refuse to.
     weights = [] if steps.watches_variables else function.model.trainable_weights
     fixed = Scope(zip(weights, map(ops.stop_gradient, current_values(weights))))
