@@ -145,7 +145,7 @@ def text_cases():
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*integrated gradients miss")
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     for case in itertools.chain(image_cases(), text_cases()):
         rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
         timing.race(*case, rounds * (1 if "eight" in case[0] or "integrated" in case[0] else 3))

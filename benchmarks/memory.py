@@ -2,8 +2,6 @@
 
 import functools
 import json
-import os
-import subprocess
 import sys
 import time
 import warnings
@@ -13,7 +11,7 @@ import numpy as np
 from keras import layers, ops
 
 import kgrad
-from benchmarks.timing import PeakMemory
+from benchmarks.timing import PeakMemory, in_fresh_process
 
 OF_WEIGHTS = ("weight_gradient_norms", "fisher_diagonal")
 
@@ -97,14 +95,6 @@ def solver(kind, steps):
     return peak.megabytes, seconds
 
 
-def in_fresh_process(*arguments):
-    command = [sys.executable, "-m", "benchmarks.memory", json.dumps(arguments)]
-    # Freed arrays go straight back to the system; what glibc would keep varies between runs.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
-    done = subprocess.run(command, capture_output=True, check=True, env=environment)
-    return json.loads(done.stdout)
-
-
 def main():
     print("\n| work | sizes | peak, MB | time ratio |\n|---|---|--:|--:|")
     for function, name, sizes in [
@@ -113,7 +103,10 @@ def main():
         ("overridden", "Overridden", (15, 150)),
         *(("solver", name, (20, 200)) for name in ("FixedPoint", "unrolled")),
     ]:
-        (small, quick), (large, slow) = (in_fresh_process(function, name, size) for size in sizes)
+        (small, quick), (large, slow) = (
+            in_fresh_process("benchmarks.memory", json.dumps([function, name, size]))
+            for size in sizes
+        )
         # A solver's time includes compiling, so its ratio would say nothing.
         ratio = "" if function == "solver" else f"{slow / quick:.1f}"
         unit = {"query": "rows", "overridden": "layers"}.get(function, "steps")

@@ -18,7 +18,9 @@ from benchmarks import timing
 from benchmarks.speed import classes, drawer
 from benchmarks.training import BATCH, classifier, fitting
 
-RATE, RHO, STEPS, TOLERANCE = 0.01, 0.05, 30, 1e-4
+RATE, RHO, TOLERANCE = 0.01, 0.05, 1e-4
+# With fewer, the time that `fit` takes to start would count.
+STEPS = {"MLP": 60, "CNN": 30}
 AXES = {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}
 
 
@@ -117,8 +119,8 @@ def race_tasks(kind, tasks, method):
     def labels(random, rows):
         return [classes(10)(random, rows) for _ in range(tasks)]
 
-    title = f"{STEPS} steps of {method}, {tasks} tasks, {kind}"
-    timing.race(title, field, drawer(net, STEPS * BATCH, labels), 5)
+    title = f"{STEPS[kind]} steps of {method}, {tasks} tasks, {kind}"
+    timing.race(title, field, drawer(net, STEPS[kind] * BATCH, labels), 3)
 
 
 def native_sam(trunk, head):
@@ -154,15 +156,15 @@ def race_single(kind):
         )
 
     _, trunk, (head,) = twins(kind, 1)
-    draw = drawer(make(), STEPS * BATCH, classes(10))
+    draw = drawer(make(), STEPS[kind] * BATCH, classes(10))
     sam = functools.partial(classifier, "SAM", make, kgrad.SharpnessAware)
-    timing.race(f"{STEPS} steps of SAM, {kind}", [sam(), native_sam(trunk, head)], draw, 5)
+    timing.race(f"{STEPS[kind]} steps of SAM, {kind}", [sam(), native_sam(trunk, head)], draw, 3)
     field = [classifier("plain", make), sam(tolerance=None), adversarial(1), adversarial(5)]
-    timing.race(f"{STEPS} plain steps, {kind}", field, draw, 7)
+    timing.race(f"{STEPS[kind]} plain steps, {kind}", field, draw, 5)
 
 
 if __name__ == "__main__":
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     for kind in ("MLP", "CNN"):
         race_single(kind)
         for tasks in (2, 8):

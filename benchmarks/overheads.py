@@ -47,7 +47,7 @@ def dydx(net, name, rule):
 
 
 if __name__ == "__main__":
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     field = [
         bessel_step("numpy_function", kgrad.ops.numpy_function),
         bessel_step("own host call", own_host_call),

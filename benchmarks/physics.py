@@ -81,7 +81,7 @@ def partials(name, groups):
 
 
 if __name__ == "__main__":
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     alongs = [(0,), (1,), (1, 1), (1, 1, 1)]
     field = [partials("together", [alongs]), partials("apart", [[along] for along in alongs])]
     draw = drawer(networks.field(2), 1024, lambda random, rows: random.random((rows, 4), "float32"))

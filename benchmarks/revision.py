@@ -73,7 +73,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)
     with tempfile.TemporaryDirectory() as folder:
         packages = {"kgrad": kgrad, sys.argv[1]: load(sys.argv[1], folder)}
-        print(timing.settings(), timing.HEADER, sep="\n\n")
+        timing.start_races()
         for title, (enter, network, rows, targets, rounds) in CASES.items():
             field = [enter(network, name, package) for name, package in packages.items()]
             timing.race(title, field, drawer(network(), rows, targets), rounds)

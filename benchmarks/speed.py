@@ -120,13 +120,13 @@ CASES = {
 
 
 def main(only="", rounds=7, xplique=""):
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     for title, (case, *arguments) in CASES.items():
         if only in title:
             # What takes milliseconds needs, and can afford, more rounds.
             quick = "one row" in title or ("step" in title and "50" not in title)
             field = case(*arguments, *[xplique] * (case is integrated))
-            timing.race(title, *field, int(rounds) * (8 if quick else 1))
+            timing.race(title, *field, int(rounds) * (8 if quick else 1), warm_up=6)
 
 
 if __name__ == "__main__":

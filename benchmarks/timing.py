@@ -4,18 +4,18 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+import json
+import os
 import pathlib
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 TIE_ALLOWANCE = 1e-2
-HEADER = (
-    "| work | kgrad, ms | others' time over kgrad's | first call, s | peak, MB |\n"
-    "|---|--:|---|--:|--:|"
-)
 
 
 @dataclasses.dataclass
@@ -72,13 +72,16 @@ def require_agreement(name, result, expected, tolerance):
         raise AssertionError(f"{name} differs by {most:.1e} in most rows and {whole:.1e} in all")
 
 
-def race(title, contenders, draw, rounds):
+def race(title, contenders, draw, rounds, warm_up=0):
     """Each round has new weights and data, and a new order. Of variants, the best is shown.
 
-    A contender's variants share its name up to a comma. The first contender is the yardstick.
+    A contender's variants share its name up to a comma. The first contender is the yardstick,
+    and first runs `warm_up` times, as kgrad compiles only what is repeated.
     """
     random = np.random.default_rng(0)
     seconds, peaks = np.zeros((len(contenders), rounds + 1)), np.zeros(len(contenders))
+    for _ in range(warm_up):
+        contenders[0].prepare(*draw(random))()
     for turn in range(rounds + 1):
         (weights, data), other = draw(random), draw(random)
         results = {}
@@ -96,15 +99,33 @@ def race(title, contenders, draw, rounds):
     medians, best = np.median(seconds[:, 1:], axis=1), {}
     for index in np.argsort(-medians):
         best[contenders[index].name.split(",")[0]] = index
-    shown = sorted(best.items(), key=lambda pair: pair[1])
-    cells = [
-        [f"{name} {np.median(seconds[at, 1:] / seconds[0, 1:]):.2f}" for name, at in shown[1:]],
-        [f"{seconds[at, 0]:.2f}" for _, at in shown],
-        [f"{peaks[at]:.0f}" for _, at in shown],
-    ]
-    print(
-        f"| {title} | {1e3 * medians[0]:,.1f} |", " | ".join(map(", ".join, cells)), "|", flush=True
-    )
+    for name, at in sorted(best.items(), key=lambda pair: pair[1])[1:]:
+        ratio = np.median(seconds[at, 1:] / seconds[0, 1:])
+        row(title, f"{1e3 * medians[0]:,.1f}", name, f"{ratio:.2f}", *map(round, peaks[[0, at]]))
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names):
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def start_races():
+    print(settings())
+    header("work", "kgrad, ms", "rival", "its time over kgrad's", "kgrad, MB", "rival, MB")
+
+
+def in_fresh_process(module, *arguments):
+    """What `python -m module arguments` prints, as JSON."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    # Freed arrays go straight back to the system; what glibc would keep varies between runs.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    done = subprocess.run(command, capture_output=True, check=True, env=environment)
+    return json.loads(done.stdout)
 
 
 def settings():

@@ -3,8 +3,6 @@
 Run it as `python -m benchmarks.training`, with `KERAS_BACKEND` set. Each timing is a whole `fit`.
 """
 
-import os
-import subprocess
 import sys
 
 import keras
@@ -95,14 +93,8 @@ def gan_memory(name, kind):
     return peak.megabytes
 
 
-def in_fresh_process(*arguments):
-    command = [sys.executable, "-m", "benchmarks.training", *arguments]
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
-    return float(subprocess.run(command, capture_output=True, check=True, env=environment).stdout)
-
-
 def main():
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     for title, make, steps in (("MLP", networks.mlp, 100), ("CNN", networks.cnn, 10)):
         field = [classifier("kgrad", make, Plain), classifier("stock", make)]
         draw = drawer(make(), steps * BATCH, classes(10))
@@ -117,10 +109,13 @@ def main():
         models["native"].generator.set_weights(models["kgrad"].generator.get_weights())
         field = [fitting(name, model, model.critic) for name, model in models.items()]
         timing.race(f"10 WGAN-GP steps, {kind}", field, draw, 11)
-    print("\n| WGAN-GP, 2,048 rows | kgrad, MB | native, MB |\n|---|--:|--:|")
+    timing.header("WGAN-GP, 2,048 rows", "kgrad, MB", "native, MB")
     for kind in ("MLP", "CNN"):
-        ours, theirs = (in_fresh_process(name, kind) for name in ("kgrad", "native"))
-        print(f"| {kind} | {ours:.0f} | {theirs:.0f} |", flush=True)
+        ours, theirs = (
+            timing.in_fresh_process("benchmarks.training", name, kind)
+            for name in ("kgrad", "native")
+        )
+        timing.row(kind, round(ours), round(theirs))
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ CASES = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
-    print(timing.settings(), timing.HEADER, sep="\n\n")
+    timing.start_races()
     for name, (title, network, rows, sizes) in CASES.items():
         model = network()
         peers = [("Opacus", with_opacus, size) for size in sizes]

@@ -51,6 +51,25 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compiled",
+        action="store_true",
+        help="compile each query at its first run, as kgrad does for one that is repeated",
+    )
+
+
+@pytest.fixture
+def compiled_at_once(monkeypatch):
+    monkeypatch.setattr("kgrad._engine.loop.BRIEF_RUNS", 0)
+
+
+@pytest.fixture(autouse=True)
+def _compiled_if_asked(request):
+    if request.config.getoption("--compiled"):
+        request.getfixturevalue("compiled_at_once")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     keras.utils.set_random_seed(0)

@@ -1,5 +1,6 @@
 """What may be assumed of a model for inputs of one layout. It is read first, and else probed."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -87,10 +88,16 @@ class Analysis(NamedTuple):
             return self.cast(_whole_batch(self.x, self.fixed_rows))
         return self.cast(sample_rows(self.x, rows))
 
+    @property
+    def dry_rows(self) -> int:
+        """Two rows show which axis is the batch's. In a graph that was read, that is known."""
+        return self.fixed_rows or (1 if self.is_read else 2)
+
     def dry_run(self, examine: Callable[[Structure], object]) -> list[keras.Variable]:
-        """Call `examine` on two rows, for their shapes. Return the variables that it read."""
+        """Call `examine` on `dry_rows` rows, for their shapes. Return the variables it read."""
         with native.reading(self.model.variables):
-            return dry_run(examine, self.sample(2))
+            randomness = contextlib.nullcontext if self.is_read else None
+            return dry_run(examine, self.sample(self.dry_rows), randomness)
 
     def probe(
         self,

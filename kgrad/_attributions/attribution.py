@@ -29,6 +29,7 @@ class Attribution:
         values: NumPy arrays in the structure of the inputs, or of what `wrt` names.
         delta: From `integrated_gradients`, each row's completeness error: the sum of its values
             minus the change of the target from the baseline. Otherwise `None`.
+        steps: From `integrated_gradients`, the points used for each row. Otherwise `None`.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
@@ -43,12 +44,13 @@ class Attribution:
         method: str,
         *,
         delta: np.ndarray | None = None,
+        steps: np.ndarray | None = None,
         is_map: bool = False,
         classes: np.ndarray | None = None,
         source: int | None = None,
         log: TokenLog | None = None,
     ) -> None:
-        self.values, self.delta = values, delta
+        self.values, self.delta, self.steps = values, delta, steps
         self._method, self._is_map, self._classes = method, is_map, classes
         self._log = log
         self._leaves = [] if is_map else _leaves_of(query)

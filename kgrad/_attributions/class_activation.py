@@ -70,7 +70,7 @@ def grad_cam(
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
     query, features = prepare_grad_cam(Question(model, selection, batching), x)
-    kernel, log = Kernel(_coarse_maps, (features,)), TokenLog(query)
+    kernel, log = Kernel(_coarse_maps, (features,), is_one_pass=True), TokenLog(query)
 
     def over_input(step: Step) -> Structure:
         maps, classes = step.run(kernel)

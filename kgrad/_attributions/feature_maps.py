@@ -59,6 +59,11 @@ class _Search:
                 f"'{self._model.name}' has none. Name a layer that gives a feature map with "
                 "`wrt`, or use `integrated_gradients`."
             )
+        last = candidates[-1]
+        if not self._is_tokens(last) and self._at(last.site.path).shows_derivative(
+            self._analysis.x
+        ):
+            return Verdict(self._describe(last), "the graph shows that the output depends on it")
         influence: dict[str, np.ndarray | None] = {}
         for end, call in reversed(list(enumerate(candidates, 1))):
             if call.site.path not in influence:
@@ -73,8 +78,8 @@ class _Search:
             if np.count_nonzero(moved) > self._is_tokens(call):
                 return Verdict(self._describe(call), "the output depended on it in a probe")
         connected = [call for call in candidates if influence[call.site.path] is not None]
-        last = self._describe((connected or candidates)[-1])
-        return Verdict(last, "no probe moved the output", Until.NEXT_CALL)
+        features = self._describe((connected or candidates)[-1])
+        return Verdict(features, "no probe moved the output", Until.NEXT_CALL)
 
     def _named(self) -> LayerCall:
         model, wrt = self._model, self._function.wrt

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -10,9 +11,11 @@ from keras import ops, tree
 from kgrad._analysis.cache import remembered
 from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import require_own_rows
+from kgrad._attributions.adaptive import Integrals, integrate_to_tolerance, rows_at_once
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.baselines import NO_BASELINE, baseline_of
 from kgrad._attributions.explaining import prepare_explanation
+from kgrad._attributions.paths import MAX_POINTS
 from kgrad._attributions.quadrature import gauss_legendre
 from kgrad._attributions.sampling import Neighbourhood, Sampling, group_sizes
 from kgrad._attributions.text import TokenLog, trimmed, trims_padding
@@ -22,14 +25,15 @@ from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._data.rows import padded_to
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.loop import Argument, Kernel, steps_of
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
+from kgrad._engine.shapes import Shapes
 from kgrad._function.interception import capture
 from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
-from kgrad._settings.arguments import require_count
+from kgrad._settings.arguments import require_count, require_number
 from kgrad._structure.layer_tree import Site
 
 _LARGE_ERROR = 0.05
@@ -41,7 +45,8 @@ def integrated_gradients(
     *,
     baseline: Structure = NO_BASELINE,
     baseline_input: Data = None,
-    steps: int = 64,
+    steps: int | str = 64,
+    tolerance: float = 0.01,
     target: TargetLike = None,
     output: str | int | None = None,
     wrt: Wrt = None,
@@ -53,7 +58,8 @@ def integrated_gradients(
 ) -> Attribution:
     """Share out the change of the target from `baseline` to `x` among the inputs.
 
-    It warns when the shares of a row miss that change by more than 5%; `.delta` has the errors.
+    It warns when the shares of a row miss that change by more than 5%, or with `steps="auto"`
+    when a row does not reach `tolerance`. `.delta` has the errors.
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
@@ -62,7 +68,9 @@ def integrated_gradients(
             the special tokens kept.
         baseline_input: The baseline as data, like `x` or one example of it. The model carries it
             to `wrt`, so this is how to start from a token.
-        steps: The number of Gauss-Legendre points on the straight path.
+        steps: The number of Gauss-Legendre points on the straight path. Or "auto", which puts
+            each row's points where its path needs them, up to 513. `.steps` has their number.
+        tolerance: With "auto", the error to reach, as a share of the target's change.
         batch_size: The points, over all rows, that are evaluated at once.
         target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         verbose, jit_compile: As in `kgrad.gradient`. To read part of a data set, slice it.
@@ -75,41 +83,61 @@ def integrated_gradients(
         >>> kgrad.integrated_gradients(model, [[1.0, 3.0]]).values.round(4)
         array([[1., 9.]], dtype=float32)
     """
-    steps = require_count("steps", steps)
+    if isinstance(steps, str) and steps != "auto":
+        raise ValueError(f"`steps` must be 'auto' or a number of points. Received: steps={steps!r}")
+    count = None if isinstance(steps, str) else require_count("steps", steps)
+    tolerance = require_number("tolerance", tolerance, positive=True)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, jit_compile=jit_compile)
     query = prepare_explanation(Question(model, selection, batching), x)
     require_integrable(query)
-    start, is_data = baseline_of(query, baseline, baseline_input)
-    trims, log, shapes = trims_padding(query), TokenLog(query), query.shapes
-    # Size the batches for a typical row after its padding is trimmed.
-    if trims:
-        sample = sample_rows(query.source.first, 2)
-        shapes = query.shapes_of(trimmed(sample, sample["padding_mask"]))
-    rows, group = group_sizes(query, steps, shapes)
+    (start, is_data), log = baseline_of(query, baseline, baseline_input), TokenLog(query)
+    if count is None:
+        rows = rows_at_once(query, _typical_shapes(query))
+        batches = steps_of(query, None, rows, start, edit=log.note)
+        found = (integrate_to_tolerance(step, is_data, tolerance) for step in batches)
+        problem = (
+            f"are not within `tolerance` at the limit of {MAX_POINTS} points; see `.delta`. The "
+            "path is very rough, or has a jump, or a rule is not the true gradient."
+        )
+    else:
+        found = _at_fixed_points(query, count, start, is_data, log)
+        problem = (
+            f"miss the change of the target by over {_LARGE_ERROR:.0%}; see `.delta`. Pass "
+            f'`steps="auto"`, or raise `steps` from {steps}. A jump, or a rule that is not the '
+            "true gradient, leaves an error at any number of steps."
+        )
+    results = ((query.like_point(shares), *rest) for shares, *rest in found)
+    name = "integrated gradient"
+    values, delta, classes, used, is_inexact = collect(
+        query, name, results, query.shapes.point_size
+    )
+    check_id_columns(query, values)
+    if inexact := np.count_nonzero(is_inexact):
+        warnings.warn(f"In {inexact} of {len(delta)} rows the {name}s {problem}", stacklevel=2)
+    used = used.astype(int)
+    return Attribution(values, query, name, delta=delta, steps=used, classes=classes, log=log)
+
+
+def _typical_shapes(query: Query) -> Shapes:
+    """Those of a typical row after its padding is trimmed, by which batches are sized."""
+    if not trims_padding(query):
+        return query.shapes
+    sample = sample_rows(query.source.first, 2)
+    return query.shapes_of(trimmed(sample, sample["padding_mask"]))
+
+
+def _at_fixed_points(
+    query: Query, steps: int, start: Argument, is_data: bool, log: TokenLog
+) -> Iterator[Integrals]:
+    trims, (rows, group) = trims_padding(query), group_sizes(query, steps, _typical_shapes(query))
     # The last group is filled up with points of no weight.
     alphas, weights = gauss_legendre(steps)
     spare, dtype = -steps % group, query.dtype
     alphas = np.pad(alphas, (0, spare), "edge").astype(dtype).reshape(-1, group)
     weights = np.pad(weights, (0, spare)).astype(dtype).reshape(-1, group)
-
     kernels = Kernel(_at_ends, (is_data,)), Kernel(_along_path, (is_data,))
     sampling = Sampling(*kernels, is_one_group=group == steps, skips_affine=True)
-    errors: list[np.ndarray] = []
-
-    def integrate(step: Step) -> Structure:
-        (end, begin, classes), (shares, totals) = sampling.run(step, zip(alphas, weights))
-        delta = totals[0] - (end - begin)
-        # The change of the target is a poor scale for the error if the attributions cancel, or if
-        # the target itself is large.
-        scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
-        errors.append(np.sum(np.abs(delta) > _LARGE_ERROR * scale))
-        if trims:
-            shares = [
-                padded_to(share, spec.shape)
-                for share, spec in zip(shares, query.shapes.point_specs)
-            ]
-        return query.like_point(shares), delta, classes
 
     def edit(batch: Batch) -> Batch:
         batch = log.note(batch)
@@ -118,17 +146,16 @@ def integrated_gradients(
         x, argument = trimmed((batch.x, batch.argument), batch.x["padding_mask"])
         return batch._replace(x=x, argument=argument)
 
-    results = map(integrate, steps_of(query, sampling.kernel, rows, start, width=steps, edit=edit))
-    values, delta, classes = collect(query, "integrated gradient", results, query.shapes.point_size)
-    check_id_columns(query, values)
-    if inexact := sum(errors):
-        warnings.warn(
-            f"In {inexact} of {len(delta)} rows the integrated gradients miss the change of the "
-            f"target by over {_LARGE_ERROR:.0%}; see `.delta`. Raise `steps` from {steps}. A jump, "
-            "or a rule that is not the true gradient, leaves an error at any number of steps.",
-            stacklevel=2,
-        )
-    return Attribution(values, query, "integrated gradient", delta=delta, classes=classes, log=log)
+    for step in steps_of(query, sampling.kernel, rows, start, width=steps, edit=edit):
+        (end, begin, classes), (shares, totals) = sampling.run(step, zip(alphas, weights))
+        delta = totals[0] - (end - begin)
+        # The change of the target is a poor scale for the error if the attributions cancel, or if
+        # the target itself is large.
+        scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
+        if trims:
+            shares = [padded_to(a, b.shape) for a, b in zip(shares, query.shapes.point_specs)]
+        is_inexact = np.abs(delta) > _LARGE_ERROR * scale
+        yield Integrals(shares, delta, classes, np.full(step.rows, steps), is_inexact)
 
 
 def require_integrable(query: Query) -> None:
@@ -141,19 +168,15 @@ def require_integrable(query: Query) -> None:
         )
 
 
-def _baseline(around: Neighbourhood, is_data: bool) -> list[Tensor]:
-    return around.leaves_at(around.batch.argument) if is_data else around.batch.argument
-
-
 def _at_ends(around: Neighbourhood, is_data: bool) -> Structure:
     """The target at the data and at the baseline, and the class that is explained."""
-    begin = around.value_at(around.enter(_baseline(around, is_data)))
+    begin = around.value_at(around.enter(around.baseline(is_data)))
     return around.value, begin, around.explained_class
 
 
 def _along_path(around: Neighbourhood, alphas: Tensor, weights: Tensor, is_data: bool) -> Structure:
     """The attributions from one group of points, with each row's sum and sum of magnitudes."""
-    shares = around.shares(_baseline(around, is_data), alphas, weights)
+    shares = around.shares(around.baseline(is_data), alphas, weights)
     return shares, [sum(map(sum_rows, shares)), sum(sum_rows(ops.abs(share)) for share in shares)]
 
 

@@ -27,7 +27,7 @@ class LayerCall(NamedTuple):
 @remembered
 def layer_calls(analysis: Analysis) -> list[LayerCall]:
     """The calls of the model's layers, in the order in which they finish."""
-    model, rows, seen = analysis.model, analysis.fixed_rows or 2, []
+    model, rows, seen = analysis.model, analysis.dry_rows, []
     reachable = {
         site.layer: site
         for site in layer_sites(model)
@@ -44,7 +44,7 @@ def layer_calls(analysis: Analysis) -> list[LayerCall]:
             return result
 
         taps = [call_tap(layer, functools.partial(note, site)) for layer, site in reachable.items()]
-        with without_remat(all_layers(model)), tapped(taps):
+        with without_remat(all_layers(model)), tapped(taps), native.not_recording():
             model(x, training=False)
 
     analysis.dry_run(examine)

@@ -12,7 +12,7 @@ from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
 from kgrad._core.taps import tapped
-from kgrad._core.tensors import at_least_float32, tile_rows
+from kgrad._core.tensors import as_matrix, at_least_float32, tile_rows
 from kgrad._core.types import Structure
 from kgrad._data.rows import resize_rows
 from kgrad._engine.loop import Kernel, Step
@@ -49,7 +49,7 @@ class Sampling(NamedTuple):
     @property
     def kernel(self) -> Kernel:
         """The kernel that does most of the work."""
-        return Kernel(_at_both if self.is_one_group else _at_points, (self,))
+        return Kernel(_at_both if self.is_one_group else _at_points, (self,), is_one_pass=True)
 
     def run(
         self, step: Step, groups: Iterable[Sequence[np.ndarray]]
@@ -57,7 +57,7 @@ class Sampling(NamedTuple):
         if self.is_one_group:
             (group,) = groups
             return step.run(self.kernel, *group)
-        found, chosen = step.run(Kernel(_at_data, (self,)))
+        found, chosen = step.run(Kernel(_at_data, (self,), is_one_pass=True))
         chosen = resize_rows(chosen, step.padded_rows)
         parts = (step.run(self.kernel, chosen, *group) for group in groups)
         return found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
@@ -114,9 +114,11 @@ class Neighbourhood:
     def enter(self, leaves: list[Tensor]) -> list[Tensor]:
         return [self._split.affine(leaves[0])] if self._split else leaves
 
-    def leaves_at(self, x: Structure) -> list[Tensor]:
-        """The value of each leaf at other data."""
-        point = tree.flatten(self._function.open(x)[0])
+    def baseline(self, is_data: bool) -> list[Tensor]:
+        """The value of each leaf at the batch's argument, which `is_data` or is those values."""
+        if not is_data:
+            return self.batch.argument
+        point = tree.flatten(self._function.open(self.batch.argument)[0])
         return [at_least_float32(point[at]) for at in self._positions]
 
     def value_at(self, point: list[Tensor]) -> Tensor:
@@ -134,27 +136,37 @@ class Neighbourhood:
             for begin, end in zip(self.enter(begins), self.center)
         ]
         gradients = self._leave(self.mean_gradient(path, weights))
-        return [g * (end - begin) for g, end, begin in zip(gradients, self.leaves, begins)]
+        return list(map(_share, gradients, begins, self.leaves))
+
+    def value_and_shares(self, begins: list[Tensor], alphas: Tensor) -> tuple[Tensor, Tensor]:
+        """At one position for each row: the target, and the rate of its shares as a matrix."""
+        point = [
+            begin + ops.reshape(alphas, (-1, *[1] * (len(end.shape) - 1))) * (end - begin)
+            for begin, end in zip(begins, self.leaves)
+        ]
+        value, gradients = self._value_and_gradient(point, 1)
+        return value, as_matrix(list(map(_share, gradients, begins, self.leaves)))
 
     def mean_gradient(self, points: list[Tensor], weights: Tensor) -> list[Tensor]:
         """The gradients at `points`, `(group, rows, ...)`, summed with `weights`, `(group,)`."""
         group = weights.shape[0]
-        run, chosen = self._runner(group), tile_rows(self.chosen, group)
-        linearized = Linearization(
-            lambda leaves: (
-                self._function.target.scalar(self._function.pick(run(leaves))[0], chosen),
-                None,
-            ),
-            [ops.reshape(point, (-1, *ops.shape(point)[2:])) for point in points],
-            half=uses_dtype(self._function.model, "float16"),
-        )
-        gradients = linearized.pull([ops.ones_like(linearized.y)])
+        rows = [ops.reshape(point, (-1, *ops.shape(point)[2:])) for point in points]
+        gradients = self._value_and_gradient(rows, group)[1]
         return [
             ops.reshape(
                 ops.matmul(weights[None], ops.reshape(gradient, (group, -1))), ops.shape(point)[1:]
             )
             for gradient, point in zip(gradients, points)
         ]
+
+    def _value_and_gradient(self, point: list[Tensor], copies: int) -> tuple[Tensor, list[Tensor]]:
+        function, run, chosen = self._function, self._runner(copies), tile_rows(self.chosen, copies)
+        linearized = Linearization(
+            lambda leaves: (function.target.scalar(function.pick(run(leaves))[0], chosen), None),
+            point,
+            half=uses_dtype(function.model, "float16"),
+        )
+        return linearized.y, linearized.pull([ops.ones_like(linearized.y)])
 
     def _leave(self, gradients: list[Tensor]) -> list[Tensor]:
         return self._affine.pull(gradients) if self._split else gradients
@@ -176,3 +188,8 @@ class Neighbourhood:
         )
         point, run = self._function.open(x, known=known)
         return lambda leaves: run(replace_leaves(point, self._positions, leaves))
+
+
+def _share(gradient: Tensor, begin: Tensor, end: Tensor) -> Tensor:
+    """An entry that does not move has no share, even where its gradient is infinite."""
+    return ops.where(end == begin, ops.zeros_like(gradient), gradient) * (end - begin)

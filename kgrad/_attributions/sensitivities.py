@@ -114,7 +114,7 @@ def sensitivity(
             f"Features need distinct names; pass `feature_names`. Received twice: {repeated}"
         )
 
-    kernel = Kernel(_gradient_and_point)
+    kernel = Kernel(_gradient_and_point, is_one_pass=True)
     sums, origin, rows, bad_rows = np.zeros((4, len(names))), None, 0, 0
     for step in steps_of(query, kernel, query.capacity()):
         if query.shapes_of(step.batch.x).point_specs != query.shapes.point_specs:

@@ -159,9 +159,15 @@ def trims_padding(query: Query) -> bool:
 
 
 def trimmed(arrays: Structure, padding_mask: np.ndarray) -> Structure:
-    """The arrays without most of their padding. Their length becomes a power of two."""
+    """The arrays without most of their padding."""
+    length = trimmed_length(padding_mask)
+    return map_present(lambda leaf: leaf[:, :length], arrays)
+
+
+def trimmed_length(padding_mask: np.ndarray) -> int:
+    """A power of two, since each length is a compilation."""
     used = int(np.flatnonzero(padding_mask.any(axis=0)).max(initial=0)) + 1
-    return map_present(lambda leaf: leaf[:, : max(_SHORTEST, 2 ** (used - 1).bit_length())], arrays)
+    return max(_SHORTEST, 2 ** (used - 1).bit_length())
 
 
 @remembered

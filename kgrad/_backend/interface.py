@@ -54,8 +54,13 @@ class Backend(abc.ABC):
         return self.vjp(fn, primals, variables)
 
     @abc.abstractmethod
-    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
-        """Return `outputs`, whose gradient is now `rule(upstreams, returned_outputs)`."""
+    def attach(
+        self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
+    ) -> list[Tensor]:
+        """Return `outputs`, whose gradient is now `rule(upstreams, returned[kept_from:])`.
+
+        It keeps no other tensor alive.
+        """
 
     @abc.abstractmethod
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
@@ -89,6 +94,10 @@ class Backend(abc.ABC):
     def not_recording(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose results will not be differentiated, so that it can save the work."""
         return contextlib.nullcontext()
+
+    def is_recorded(self, tensor: Tensor) -> bool:
+        """Whether a gradient may be asked of it. Compiled code drops one that is not."""
+        return True
 
     def batch_budget(self) -> int:
         """How many numbers one batch's forward pass should hold, for speed and bounded memory."""

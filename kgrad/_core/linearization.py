@@ -6,14 +6,21 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.missing import MissingDerivativeError, missing_derivative, pullbacks
 from kgrad._core.half import recovered_pull
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running, tracing
-from kgrad._core.structures import describe, float_positions, floats_of, replace_leaves
+from kgrad._core.structures import (
+    describe,
+    float_positions,
+    floats_of,
+    leaves_of,
+    map_present,
+    replace_leaves,
+)
 from kgrad._core.tensors import at_least_float32, dtype_of, is_float
 from kgrad._core.types import Structure
 
@@ -51,14 +58,14 @@ class Linearization:
 
         def flat(primals: list[Tensor]) -> tuple[list[Tensor], Any]:
             y, aux = f(replace_leaves(x, self._x_floats, map(with_mask, primals, masks)))
-            layouts.append((tree.map_structure(lambda _: None, y), float_positions(y)))
+            layouts.append((map_present(lambda _: None, y), float_positions(y)))
             outputs = floats_of(y)
             if not outputs or not all(map(ops.is_tensor, outputs)):
                 raise ValueError(
                     f"The function must return float tensors, made with `keras.ops`. It returned "
                     f"{describe(y)}, of type {type(y).__name__}."
                 )
-            others = [None if is_float(leaf) else leaf for leaf in tree.flatten(y)]
+            others = [None if is_float(leaf) else leaf for leaf in leaves_of(y)]
             return outputs, (others, [get_mask(output) for output in outputs], aux)
 
         for trace in running.traces:
@@ -71,7 +78,7 @@ class Linearization:
         others, output_masks, self.aux = extra
         self._y_layout, self._y_floats = layouts[0]
         self.y = replace_leaves(
-            tree.pack_sequence_as(self._y_layout, others),
+            replace_leaves(self._y_layout, range(len(others)), others),
             self._y_floats,
             map(with_mask, self.outputs, output_masks),
         )
@@ -145,7 +152,7 @@ class Linearization:
     def like_x(self, values: Sequence[Any], *, drop_unconnected: bool = False) -> Structure:
         """One value per float input, in the structure of `x`, with `None` for the other leaves."""
         kept = [v if on or not drop_unconnected else None for v, on in zip(values, self.connected)]
-        return replace_leaves(tree.map_structure(lambda _: None, self.x), self._x_floats, kept)
+        return replace_leaves(map_present(lambda _: None, self.x), self._x_floats, kept)
 
     def like_y(self, values: Sequence[Any]) -> Structure:
         return replace_leaves(self._y_layout, self._y_floats, values)

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import keras
-from keras import tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
 from kgrad._backend.keras_internals import Scope, keeping_losses
 from kgrad._core.passes import running
-from kgrad._core.structures import map_present, replace_leaves
+from kgrad._core.structures import leaves_of, map_present, replace_leaves
 from kgrad._core.types import Structure
 
 Result = TypeVar("Result")
@@ -51,7 +50,7 @@ def run_program(
     arrays: Structure,
 ) -> Structure:
     """`function(arrays)` through `program`. Nested arrays go in and come out; no state changes."""
-    leaves = tree.flatten(arrays)
+    leaves = leaves_of(arrays)
     given = [position for position, leaf in enumerate(leaves) if leaf is not None]
 
     def of_leaves(tensors: list[Tensor]) -> Structure:

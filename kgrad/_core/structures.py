@@ -12,22 +12,35 @@ from kgrad._core.tensors import at_least_float32, is_float, kind_of
 from kgrad._core.types import Structure
 
 
+def is_leaf(structure: Structure) -> bool:
+    """Whether it is plainly one tensor, or `None`. On torch, `keras.tree` is slow to say so."""
+    return structure is None or (hasattr(structure, "dtype") and not isinstance(structure, tuple))
+
+
+def leaves_of(structure: Structure) -> list[Any]:
+    """`tree.flatten`, made quick for the usual cases."""
+    if is_leaf(structure):
+        return [structure]
+    is_flat = type(structure) is list and all(map(is_leaf, structure))
+    return list(structure) if is_flat else tree.flatten(structure)
+
+
 def float_positions(structure: Structure) -> list[int]:
-    return [position for position, leaf in enumerate(tree.flatten(structure)) if is_float(leaf)]
+    return [position for position, leaf in enumerate(leaves_of(structure)) if is_float(leaf)]
 
 
 def floats_of(structure: Structure) -> list[Tensor]:
-    return [leaf for leaf in tree.flatten(structure) if is_float(leaf)]
+    return [leaf for leaf in leaves_of(structure) if is_float(leaf)]
 
 
 def present_leaves(structure: Structure) -> list[Tensor]:
     """The leaves that are not `None`."""
-    return [leaf for leaf in tree.flatten(structure) if leaf is not None]
+    return [leaf for leaf in leaves_of(structure) if leaf is not None]
 
 
 def map_present(function: Callable[[Tensor], Any], structure: Structure) -> Structure:
     """Apply `function` to each leaf that is not `None`."""
-    if not tree.is_nested(structure):  # This is much faster than the general case.
+    if is_leaf(structure):
         return None if structure is None else function(structure)
     return tree.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
 
@@ -45,10 +58,10 @@ def widened(structure: Structure) -> Structure:
 def replace_leaves(
     structure: Structure, positions: Iterable[int], values: Iterable[Any]
 ) -> Structure:
-    leaves = tree.flatten(structure)
+    leaves = leaves_of(structure)
     for position, value in zip(positions, values):
         leaves[position] = value
-    return tree.pack_sequence_as(structure, leaves)
+    return leaves[0] if is_leaf(structure) else tree.pack_sequence_as(structure, leaves)
 
 
 def leaf_names(structure: Structure, root: str) -> list[str]:
@@ -141,7 +154,7 @@ def to_tensors(arrays: Structure) -> Structure:
 
 def layout_of(structure: Structure) -> Hashable:
     """A hashable summary: the structure's keys, and each leaf's kind of dtype and row shape."""
-    if not tree.is_nested(structure):
+    if is_leaf(structure) or not tree.is_nested(structure):
         return _row_layout(structure)
     pairs = tree.flatten_with_path(structure)
     return type(structure).__name__, tuple((path, _row_layout(leaf)) for path, leaf in pairs)
@@ -159,4 +172,4 @@ def blank_like(structure: Structure) -> Structure:
     """`structure` with `None` for each leaf, and a dict's keys in the order that it has."""
     if isinstance(structure, dict):
         return {key: blank_like(item) for key, item in structure.items()}
-    return tree.map_structure(lambda _: None, structure)
+    return map_present(lambda _: None, structure)

@@ -59,7 +59,7 @@ def reopened(
         for tap in group.get(owner, ())
         if not any(tap is each for each in running.taps.get(owner, ()))
     ]
-    return tapped(closed)
+    return tapped(closed) if closed else contextlib.nullcontext()
 
 
 def is_overridden(owner: object) -> bool:

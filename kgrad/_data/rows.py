@@ -11,8 +11,7 @@ from kgrad._core.types import Structure
 
 def count_rows(arrays: Structure) -> int:
     """The number of rows of the first array or tensor."""
-    first = present_leaves(arrays)[0] if tree.is_nested(arrays) else arrays
-    return first.shape[0]
+    return present_leaves(arrays)[0].shape[0]
 
 
 def has_rows(arrays: Structure) -> bool:

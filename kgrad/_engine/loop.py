@@ -20,8 +20,10 @@ from kgrad._engine.arguments import PerRow
 from kgrad._engine.batching import padded_sizes, rows_per_batch
 from kgrad._engine.progress import Progress
 from kgrad._engine.query import Batch, Query
-from kgrad._structure.layer_tree import all_layers
+from kgrad._structure.layer_tree import all_layers, layer_sites
 
+#: Compiling takes about as long as it saves in this many runs, or some more.
+BRIEF_RUNS = 4
 #: Values for each row: given, or made from a batch's inputs and the number of its first row.
 Argument: TypeAlias = PerRow | Callable[[Structure, int], Structure]
 #: Variables with the values that the earlier batches left in them.
@@ -37,6 +39,8 @@ class Kernel(NamedTuple):
 
     function: Callable[..., Structure]
     arguments: tuple[Hashable, ...] = ()
+    #: Whether it is one pass forward and back, with no loop that only compiling makes fast.
+    is_one_pass: bool = False
 
     def __call__(self, *given: Any) -> Structure:
         return self.function(*given, *self.arguments)
@@ -52,6 +56,8 @@ class Step(NamedTuple):
     #: The number of real rows. After them the batch may be padded.
     rows: int
     state: State = ()
+    #: Whether so many batches are known to come that compiling pays from the start.
+    is_one_of_many: bool = False
 
     @property
     def padded_rows(self) -> int:
@@ -68,7 +74,7 @@ class Step(NamedTuple):
 
     def run_whole(self, kernel: Kernel, *shared: np.ndarray | None) -> Structure:
         """The kernel's result as it is. The kernel finds `shared` in its batch."""
-        query, jit_compile = self.query, self.query.batching.jit_compile
+        query = self.query
 
         def compute(tensors: Structure) -> Structure:
             *parts, values = tensors
@@ -77,14 +83,30 @@ class Step(NamedTuple):
             with Scope(zip((variable for variable, _ in self.state), values)), keeping_losses():
                 return kernel(query, Batch(*parts))
 
-        program = query.cache.programs.get(
-            (query.key, kernel, jit_compile), lambda: program_for(query.model, jit_compile)
-        )
         arrays = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
         with replaced(running, "draws_nothing", query.is_stock):
-            result = run_program(program, compute, query.shapes.variables, arrays)
+            result = run_program(self._program(kernel), compute, query.shapes.variables, arrays)
         query.analysis.cache.note_run()
         return result
+
+    def _program(self, kernel: Kernel) -> Program:
+        """The first few runs of a shape skip most of the compiling, which they would not repay."""
+        query, batching = self.query, self.query.batching
+        key, programs = (query.key, kernel, batching.jit_compile), query.cache.programs
+        may_wait = batching.jit_compile == "auto" and not batching.compiles_at_once
+        # Only a trace shows that the user's own code does not leave the framework.
+        if native.compiles and may_wait and kernel.is_one_pass and query.is_stock:
+            runs = programs.get((key, self.padded_rows, layout_of(self.batch.x)), lambda: [0])
+            runs[0] += BRIEF_RUNS + 1 if self.is_one_of_many else 1
+            if runs[0] <= BRIEF_RUNS and not _has_loop(query.model):
+                return programs.get((key, "brief"), native.brief_program)
+        return programs.get(key, lambda: program_for(query.model, batching.jit_compile))
+
+
+def _has_loop(model: keras.Layer) -> bool:
+    """Whether a layer runs others over steps, or over the directions of a derivative."""
+    sites = layer_sites(model)
+    return any(s.repeated_by or hasattr(s.layer, "_kgrad_takes_derivatives") for s in sites)
 
 
 def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program:
@@ -96,7 +118,7 @@ def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program
 
 def steps_of(
     query: Query,
-    kernel: Kernel,
+    kernel: Kernel | None,
     capacity: int,
     argument: Argument | None = None,
     *,
@@ -105,21 +127,27 @@ def steps_of(
 ) -> Iterator[Step]:
     """Go through the data at most `capacity` rows at a time, each of which costs `width` passes.
 
-    The batches get sizes that `kernel` is compiled for already. `edit` changes each one first.
+    The batches get sizes that `kernel` is compiled for already; without one they are not padded.
+    `edit` changes each batch first.
     """
     size, known_rows, start = rows_per_batch(query, capacity), query.source.rows, 0
-    progress = Progress(query.batching.verbose, known_rows and size and -(-known_rows // size))
+    count = known_rows and size and -(-known_rows // size)
+    progress, is_many = Progress(query.batching.verbose, count), (count or 0) > BRIEF_RUNS
     with native.reading(query.analysis.carried):
         state: State = [(variable, variable.numpy()) for variable in query.analysis.carried]
     for batch in _batches(query, size, argument):
         batch, done = batch if edit is None else edit(batch), 0
         key = query.key, kernel, query.batching.jit_compile, layout_of(batch.x)
         compiled, rows = query.cache.programs.get(key, set[int]), count_rows(batch.x)
-        for padded in padded_sizes(query, compiled, batch.x, start, capacity, width):
+        is_whole = kernel is None and query.is_free
+        sizes = (
+            [rows] if is_whole else padded_sizes(query, compiled, batch.x, start, capacity, width)
+        )
+        for padded in sizes:
             part = (
                 batch if padded == rows else Batch(*(resize_rows(e, padded, done) for e in batch))
             )
-            step = Step(query, part, start + done, min(padded, rows - done), state)
+            step = Step(query, part, start + done, min(padded, rows - done), state, is_many)
             yield step
             done += step.rows
             if state:

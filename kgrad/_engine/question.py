@@ -21,6 +21,8 @@ class Batching:
     jit_compile: str | bool = "auto"
     #: Whether the function that was called has such a `steps`.
     has_steps: bool = False
+    #: Whether even the first run is compiled, as more will follow.
+    compiles_at_once: bool = False
 
     @classmethod
     def of(

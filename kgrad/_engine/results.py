@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from keras import tree
 
+from kgrad._core.structures import leaves_of, map_present, replace_leaves
 from kgrad._core.types import Structure
 from kgrad._data.rows import padded_to
 from kgrad._engine import memory
@@ -37,9 +37,9 @@ class _Collector:
         return sum(array.nbytes for array in self._arrays if array is not None)
 
     def add(self, batch: Structure) -> None:
-        leaves = tree.flatten(batch)
+        leaves = leaves_of(batch)
         if not self._arrays:
-            self._layout = tree.map_structure(lambda _: None, batch)
+            self._layout = map_present(lambda _: None, batch)
             self._arrays = [None if leaf is None else self._allocate(leaf) for leaf in leaves]
         stop = self._filled + next(len(leaf) for leaf in leaves if leaf is not None)
         for position, (array, leaf) in enumerate(zip(self._arrays, leaves)):
@@ -56,7 +56,7 @@ class _Collector:
 
     def result(self, what: str) -> Structure:
         warn_non_finite(what, self._bad_rows, self._filled)
-        return tree.pack_sequence_as(self._layout, self._arrays)
+        return replace_leaves(self._layout, range(len(self._arrays)), self._arrays)
 
     def _allocate(self, leaf: np.ndarray) -> np.ndarray:
         dtype = "float64" if leaf.dtype == "float64" else "float32"

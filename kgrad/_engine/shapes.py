@@ -1,20 +1,21 @@
-"""The shapes of what a query differentiates, from a pass over two rows whose values are unused."""
+"""The shapes of what a query differentiates, from a pass whose values are unused."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops, tree
 
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import blank_like, distinct, floats_of, layout_of
 from kgrad._core.taps import call_tap, tapped
-from kgrad._core.tensors import dtype_of
+from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
-from kgrad._function.model_function import ModelFunction
+from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._structure.layer_tree import channel_axis, layer_sites
 
 
@@ -60,7 +61,7 @@ class Shapes:
 
 def measure_shapes(function: ModelFunction, x: Structure, of_weights: bool = False) -> Shapes:
     """Raises if a keyword does not fit the model, or nothing has a derivative."""
-    rows, layout = function.analysis.fixed_rows or 2, channel_axis(function.model)
+    rows, layout = function.analysis.dry_rows, channel_axis(function.model)
     activations: list[int] = []
     found: dict[str, Any] = {}
 
@@ -77,30 +78,42 @@ def measure_shapes(function: ModelFunction, x: Structure, of_weights: bool = Fal
         )
         return result
 
+    def forward(run: Callable[[Structure], ForwardPass], value: Structure) -> tuple[Tensor, Any]:
+        """The target, and the value of `wrt` if the pass has noted it."""
+        activations.clear()
+        with tapped([call_tap(site.layer, measure) for site in layer_sites(function.model)]):
+            forward_pass = run(value)
+        y, head = function.pick(forward_pass)
+        if y.shape[0] != rows:
+            raise ValueError(
+                f"The output must have one row per example. For {rows} rows, model "
+                f"'{function.model.name}' gave shape {tuple(y.shape)}. `kgrad.ops.gradient` "
+                "differentiates a batch as a whole."
+            )
+        selected = function.target.select(y, head, ops.zeros((rows,), "int32"))
+        found.update(output=spec(y), selected=spec(selected), head=head.kind)
+        return selected, forward_pass.point
+
+    def forward_only(tensors: Structure) -> None:
+        if isinstance(function.wrt, str) and not function.starts_at_inputs(tensors):
+            point = forward(functools.partial(function.shifted, tensors), 0.0)[1]
+        else:
+            point, run = function.open(tensors)
+            forward(run, point)
+        found["point"] = tree.map_structure(lambda x: spec(x) if is_float(x) else None, point)
+        activations.extend(math.prod(leaf.shape) for leaf in floats_of(point))
+
     def examine(tensors: Structure) -> None:
+        if not of_weights and function.shows_derivative(tensors):
+            with native.not_recording():
+                return forward_only(tensors)
         point, run = function.open(tensors)
-        if not floats_of(point) and not of_weights:
-            raise function.no_derivative(tensors)
-
-        def forward(value: Structure) -> Tensor:
-            activations.clear()
-            with tapped([call_tap(site.layer, measure) for site in layer_sites(function.model)]):
-                forward_pass = run(value)
-            y, head = function.pick(forward_pass)
-            if y.shape[0] != rows:
-                raise ValueError(
-                    f"The output must have one row per example. For {rows} rows, model "
-                    f"'{function.model.name}' gave shape {tuple(y.shape)}. `kgrad.ops.gradient` "
-                    "differentiates a batch as a whole."
-                )
-            selected = function.target.select(y, head, ops.zeros((rows,), "int32"))
-            found.update(output=spec(y), selected=spec(selected), head=head.kind)
-            return selected
-
         if of_weights:
-            found["point"] = blank_like(forward(point))
+            found["point"] = blank_like(forward(run, point)[0])
             return
-        linearized = Linearization(lambda value: (forward(value), None), point)
+        if not floats_of(point):
+            raise function.no_derivative(tensors)
+        linearized = Linearization(lambda value: (forward(run, value)[0], None), point)
         linearized.pull([ops.ones_like(linearized.y)])
         if not any(linearized.connected):
             raise function.no_derivative(tensors)

@@ -39,6 +39,7 @@ from kgrad._function.targets import Target
 from kgrad._structure import inputs, layer_tree
 from kgrad._structure.layer_tree import Site, forward_model
 from kgrad._structure.outputs import output_names
+from kgrad._structure.paths import outputs_reached
 from kgrad._structure.sites import find_site
 from kgrad._structure.tasks import setting_for, task_of
 
@@ -127,6 +128,22 @@ class ModelFunction(NamedTuple):
 
     def no_derivative(self, x: Structure) -> ValueError:
         return inputs.no_derivative_error(self.model, self.point_names(x))
+
+    def shows_derivative(self, x: Structure) -> bool:
+        """Whether the graph shows that the target has a derivative in each float of the point."""
+        sites, specs = self.sites(x), inputs.declarations(self.model, x)
+        sources = [specs[site.position] if site.layer is None else site.layer for site in sites]
+        sources = sources or [spec for spec, leaf in zip(specs, tree.flatten(x)) if is_float(leaf)]
+        # The logits may lie before an inner layer, and a function may ignore its argument.
+        is_plain = self.target.function is None and not (sites and self.selection.logits)
+        if not (self.analysis.is_read and is_plain and sources):
+            return False
+        count = len(self.analysis.rows)
+        chosen = (
+            range(count) if self._takes_all(count) else [self.output_position(self.analysis.layout)]
+        )
+        reached = (outputs_reached(self.model, source) for source in sources)
+        return all(len(flags) == count and any(flags[at] for at in chosen) for flags in reached)
 
     def output_rows(self) -> Verdict[Rows]:
         """What a row of the chosen output depends on."""

@@ -292,7 +292,7 @@ def _over_data(
     width = operator.width(shapes.selected.size, shapes.point_size)
     rows = query.capacity(max(width, size // shapes.activations))
     chosen = None if columns is None else tuple(resolve_columns(columns, shapes.point_size))
-    kernel = Kernel(_derivative, (name, direction is not None, chosen))
+    kernel = Kernel(_derivative, (name, direction is not None, chosen), name == "gradient")
     result = collect(query, name, results_of(query, kernel, rows, direction, width), size)
     if name == "gradient":
         check_id_columns(query, result)

@@ -61,7 +61,7 @@ def loss_gradient(
     query = prepare(
         Question(model, selection, batching, DataLoss.of(model, loss)), x, y, sample_weight
     )
-    results = results_of(query, Kernel(_loss_gradient), query.capacity())
+    results = results_of(query, Kernel(_loss_gradient, is_one_pass=True), query.capacity())
     return collect(query, "gradient of the loss", results, query.shapes.point_size)
 
 

@@ -14,6 +14,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
+from kgrad._core.structures import leaves_of, map_present
 from kgrad._core.tensors import is_float, is_inexact
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.weights import refuse_raw_variable
@@ -49,8 +50,8 @@ class Call:
         self.tensors: dict[str, Any] = {}
         for position in range(first, len(self.args)):
             name = names[position] if position < len(names) else f"args[{position - first}]"
-            if not _passes_through(name) and any(map(_is_array, tree.flatten(self.args[position]))):
-                self.args[position] = tree.map_structure(self._to_tensor, self.args[position])
+            if not _passes_through(name) and any(map(_is_array, leaves_of(self.args[position]))):
+                self.args[position] = map_present(self._to_tensor, self.args[position])
                 self.tensors[name] = self.args[position]
         self._refuse_ungraded_tensors()
 
@@ -77,7 +78,7 @@ class Call:
     @property
     def primals(self) -> list[Tensor]:
         """The arguments' leaves that get a gradient."""
-        return [leaf for leaf in tree.flatten(list(self.tensors.values())) if is_inexact(leaf)]
+        return [leaf for leaf in leaves_of(list(self.tensors.values())) if is_inexact(leaf)]
 
     @property
     def parts(self) -> list[keras.Layer] | None:

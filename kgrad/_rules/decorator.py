@@ -5,43 +5,36 @@ and weights, through an identity that carries the rule. What the rule closes ove
 differentiable, which is what makes higher derivatives right.
 """
 
+import contextlib
 import functools
 import inspect
-import types
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import Scope
-from kgrad._backend.shared_setting import replaced
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.state import isolated
-from kgrad._core.structures import replace_leaves
+from kgrad._core.structures import leaves_of, map_present, replace_leaves
 from kgrad._core.taps import reopened
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
-from kgrad._core.types import Rule, Structure
+from kgrad._core.types import Structure
 from kgrad._rules.arguments import Call
+from kgrad._rules.backward import Backward
+from kgrad._rules.first_order import attach_once, outlines, run_unrecorded, unrecorded
 from kgrad._rules.higher_orders import last_order, uncovered_primals
 from kgrad._rules.noise import Noise
 from kgrad._rules.validation import Contract
 from kgrad._rules.weights import Weight, rule_weights
 
-# JAX traces rules when the function is called, so one that calls its own function must end.
-_MAX_RECURSION = 4
-# The key is a rule's code and its number of upstreams, because in eager mode the rule itself is a
-# new function in every step.
-_declared_extras: weakref.WeakKeyDictionary[types.CodeType, dict[int, list[str]]]
-_declared_extras = weakref.WeakKeyDictionary()
-
 
 def custom_gradient(
-    function: Callable[..., Any] | None = None, *, linear: bool = True
+    function: Callable[..., Any] | None = None, *, linear: bool = True, order: int | None = None
 ) -> Callable[..., Any]:
     """Give a function, or a method of a layer or model, its own backward pass.
 
@@ -57,6 +50,8 @@ def custom_gradient(
     Args:
         function: What to decorate.
         linear: `False` if the rule is not linear in its upstream, as with clipping.
+        order: 1 if only first derivatives are wanted. Autodiff then records neither the forward
+            pass nor the rule, so only what the rule closes over stays in memory.
 
     Returns:
         A function that returns only the outputs, with the rule attached.
@@ -64,6 +59,7 @@ def custom_gradient(
     Raises:
         ValueError: When a rule returns the wrong structure or shape, or a trainable weight that
             the function uses would get no gradient.
+        NotImplementedError: When a second derivative passes through a rule of `order=1`.
 
     Examples:
         >>> class Scale(keras.Layer):
@@ -79,8 +75,10 @@ def custom_gradient(
         >>> kgrad.check_gradients(Scale(), np.array([[1.0, 2.0]])).passed
         True
     """
+    if order not in (None, 1) or isinstance(order, bool):
+        raise ValueError(f"`order` must be 1, or `None` for all orders. Received: order={order!r}")
     if function is None:
-        return functools.partial(custom_gradient, linear=linear)
+        return functools.partial(custom_gradient, linear=linear, order=order)
     if not callable(function):
         raise TypeError(
             "`custom_gradient` decorates a function; its options are keyword-only. "
@@ -91,77 +89,79 @@ def custom_gradient(
     @native.untraced
     @functools.wraps(function)
     def decorated(*args: Any, **kwargs: Any) -> Structure:
-        return _call_with_rule(Call(function, signature, args, kwargs), linear)
+        return _call_with_rule(Call(function, signature, args, kwargs), linear, order)
 
     return decorated
 
 
-def _call_with_rule(call: Call, linear: bool) -> Structure:
-    noise = Noise(call.is_foreign)
-    outputs, rule, weights, state = _forward(call, noise)
-    leaves = tree.flatten(outputs)
+def _call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
+    # The checker has autodiff follow the forward pass, with the rules out of the way.
+    is_bypassed = any(trace.bypass_rules for trace in running.traces)
+    is_first_order, noise = order == 1 and not is_bypassed, Noise(call.is_foreign)
+    outputs, rule, weights, state = _forward(call, noise, is_first_order)
+    leaves = leaves_of(outputs)
     floats = [position for position, leaf in enumerate(leaves) if is_inexact(leaf)]
     values = [state[id(weight.variable)][1] for weight in weights]
-    primals = call.primals + values
-    if not floats or not primals or not _announce(call, linear, leaves[floats[0]]):
+    primals, results = call.primals + values, [leaves[position] for position in floats]
+    if not floats or not primals:
         return outputs
-    contract = Contract(call.owner, call.layer, call.tensors, weights, values)
+    _announce(call, linear, results[0])
+    if is_bypassed:
+        return outputs
+    backward = Backward(
+        Contract(call.owner, call.layer, call.tensors, weights, values),
+        replace_leaves(outputs, floats, [None] * len(floats)),
+        floats,
+        (getattr(call.function, "__code__", call.function), id(call.layer)),
+    )
+    owner, kept_from = call.owner, 0 if backward.takes_outputs(rule) else len(floats)
+    # A rule that runs sublayers again must see them as this pass did.
+    overriding, parts = running.overrides, call.parts
 
-    def apply(
-        rule: Rule, values: list[Tensor], upstreams: list[Tensor], attached: list[Tensor]
-    ) -> list[Tensor | None]:
-        zeros = [
-            None if leaf is None or is_inexact(leaf) else ops.zeros_like(leaf) for leaf in leaves
-        ]
-        upstream = replace_leaves(tree.pack_sequence_as(outputs, zeros), floats, upstreams)
-        per_output = upstream if isinstance(outputs, list | tuple) else [upstream]
-        extras = {"variables": list(values), "outputs": replace_leaves(outputs, floats, attached)}
-        declared = _extras_of(call, rule, len(per_output))
-        extras = {name: value for name, value in extras.items() if name in declared}
-        named = {id(value): weight.variable for value, weight in zip(values, weights)}
-        with replaced(running, "rule_weights", named):
-            return contract.gradients(_run_rule(call, rule, per_output, extras))
+    @contextlib.contextmanager
+    def as_in_forward_pass() -> Iterator[None]:
+        with noise.replayed(state.values()), reopened(overriding, parts):
+            yield
 
     def rerun(points: list[Tensor]) -> list[Tensor]:
         """The gradients as a function of the primals, with `outputs` held still."""
         count = len(points) - len(values)
         moved = zip((weight.variable for weight in weights), points[count:])
         with isolated([*state.values(), *moved], noise.randomness):
-            fixed = [ops.stop_gradient(leaves[position]) for position in floats]
-            gradients = apply(
-                call.at(points[:count]).run()[1], points[count:], list(map(ramp, fixed)), fixed
-            )
+            fixed, rule = list(map(ops.stop_gradient, results)), call.at(points[:count]).run()[1]
+            gradients = backward.gradients(rule, points[count:], list(map(ramp, fixed)), fixed)
         return [gradient for gradient in gradients if gradient is not None]
 
-    uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, values)]
+    def of_any_order(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
+        with as_in_forward_pass(), native.excusing_host_reads():
+            gradients = backward.gradients(rule, values, upstreams, attached)
+            return last_order(owner, uncovered, gradients)
 
-    # A rule that runs sublayers again must see them as this pass did.
-    overriding, parts = running.overrides, call.parts
+    def of_first_order(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
+        with as_in_forward_pass(), native.excusing_host_reads(), unrecorded(state.values()):
+            constants = list(map(ops.stop_gradient, values))
+            return backward.gradients(rule, constants, upstreams, attached)
 
-    def flat_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
-        # Weights read as they did in the forward pass, whenever the rule runs.
-        with (
-            noise.replayed(state.values()),
-            reopened(overriding, parts),
-            native.excusing_host_reads(),
-        ):
-            return last_order(call.owner, uncovered, apply(rule, values, upstreams, attached))
-
-    attached = native.attach(primals, [leaves[position] for position in floats], flat_rule)
+    if is_first_order:
+        backward.contract.arguments = outlines(call.tensors)
+        attached = attach_once(owner, primals, results, of_first_order, kept_from)
+    else:
+        uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, values)]
+        attached = native.attach(primals, results, of_any_order, kept_from)
     noise.move_on()
-    masked = [with_mask(new, get_mask(leaves[at])) for at, new in zip(floats, attached)]
-    return replace_leaves(outputs, floats, masked)
+    return replace_leaves(outputs, floats, map(with_mask, attached, map(get_mask, results)))
 
 
 def _forward(
-    call: Call, noise: Noise
+    call: Call, noise: Noise, is_first_order: bool
 ) -> tuple[Any, Callable[..., Any], list[Weight], dict[int, tuple[keras.Variable, Tensor]]]:
     """Run the forward pass; return its outputs and rule, the weights, and the state it began in."""
     variables = call.layer.variables if call.layer is not None else []
     with Scope() as scope, native.excusing_host_reads():
-        outputs, rule = call.run()
+        outputs, rule = run_unrecorded(call) if is_first_order else call.run()
     if call.layer is not None and len(call.layer.variables) > len(variables):
-        return _forward(call, noise)  # That pass built sublayers, whose weights had no value yet.
+        # That pass built sublayers, whose weights had no value yet.
+        return _forward(call, noise, is_first_order)
     owned = set(map(id, variables))
     for variable in scope.reads.values():
         if variable.trainable and is_float(variable) and id(variable) not in owned:
@@ -173,14 +173,14 @@ def _forward(
     state = {id(v): (v, native.read(v)) for v in [*variables, *scope.reads.values()]}
     noise.note_forward(scope)
     scope.replay()
-    outputs = tree.map_structure(
+    outputs = map_present(
         lambda leaf: native.read(leaf) if isinstance(leaf, keras.Variable) else leaf, outputs
     )
     return outputs, rule, rule_weights(call.layer) if call.layer is not None else [], state
 
 
-def _announce(call: Call, linear: bool, output: Tensor) -> bool:
-    """Record the rule in the open traces, and return whether it should be attached."""
+def _announce(call: Call, linear: bool, output: Tensor) -> None:
+    """Record the rule in the open traces."""
     for trace in running.traces:
         trace.has_rules = True
         trace.has_foreign_rules |= call.is_foreign
@@ -194,40 +194,3 @@ def _announce(call: Call, linear: bool, output: Tensor) -> bool:
             "bfloat16.",
             stacklevel=2,
         )
-    return not any(trace.bypass_rules for trace in running.traces)
-
-
-def _extras_of(call: Call, rule: Rule, upstreams: int) -> list[str]:
-    """Which of `variables` and `outputs` the rule declares. Raises if it cannot be called so."""
-    is_plain = inspect.isfunction(rule) and not vars(rule)
-    known = _declared_extras.setdefault(rule.__code__, {}) if is_plain else {}
-    if upstreams not in known:
-        signature = inspect.signature(rule)
-        names = [name for name in ("variables", "outputs") if name in signature.parameters]
-        try:
-            signature.bind(*range(upstreams), **dict.fromkeys(names))
-        except TypeError:
-            raise TypeError(
-                f"The gradient rule of {call.owner} must take {upstreams} upstream argument(s), "
-                "one per output, then optionally `variables` and `outputs`. Received: "
-                f"grad{signature}"
-            ) from None
-        known[upstreams] = names
-    return known[upstreams]
-
-
-def _run_rule(call: Call, rule: Any, upstreams: Structure, extras: dict[str, Any]) -> Structure:
-    depths = running.rule_depths
-    key = getattr(call.function, "__code__", call.function), id(call.layer)
-    if native.traces_rules and depths[key] == _MAX_RECURSION:
-        raise NotImplementedError(
-            f"On JAX the rule of {call.owner}, which calls its own function, gives derivatives up "
-            f"to order {_MAX_RECURSION}. For more, have it use its `outputs` argument instead."
-        )
-    depths[key] += 1
-    try:
-        return rule(*upstreams, **extras)
-    finally:
-        depths[key] -= 1
-        if not depths[key]:
-            del depths[key]

@@ -8,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._core.structures import describe, keys_in_order
+from kgrad._core.structures import describe, is_leaf, keys_in_order, leaves_of
 from kgrad._core.tensors import dtype_of, is_inexact, shapes_agree
 from kgrad._core.types import Structure
 from kgrad._rules.weights import Weight, resolve
@@ -43,7 +43,7 @@ class Contract:
     def _input_gradients(self, returned: Structure) -> list[Tensor | None]:
         names = list(self.arguments)
         if len(names) == 1:
-            lone = not tree.is_nested(self.arguments[names[0]])
+            lone = is_leaf(self.arguments[names[0]])
             wrapped = lone and isinstance(returned, tuple | list) and len(returned) == 1
             returned = returned if wrapped else [returned]
         elif returned is None:
@@ -64,14 +64,14 @@ class Contract:
         self, name: str, argument: Structure, returned: Structure
     ) -> Iterator[Tensor | None]:
         if returned is None:
-            yield from (None for leaf in tree.flatten(argument) if is_inexact(leaf))
+            yield from (None for leaf in leaves_of(argument) if is_inexact(leaf))
         elif isinstance(argument, dict) and _has_keys(returned, argument):
             for key in keys_in_order(argument):
                 yield from self._match(f"{name}[{key!r}]", argument[key], returned[key])
         elif isinstance(argument, list | tuple) and _has_length(returned, len(argument)):
             for position, pair in enumerate(zip(argument, returned)):
                 yield from self._match(f"{name}[{position}]", *pair)
-        elif tree.is_nested(argument) or tree.is_nested(returned):
+        elif any(not is_leaf(each) and tree.is_nested(each) for each in (argument, returned)):
             raise self._error(
                 f"must return a gradient with the structure of `{name}`, {describe(argument)}"
                 + ("" if self.weights else ", and no weight gradients, as there are no weights"),
@@ -118,7 +118,8 @@ class Contract:
             gradient = native.read(gradient)
         if not hasattr(gradient, "shape") and not isinstance(gradient, int | float):
             raise self._error(f"must return a tensor or `None` for {name}", gradient)
-        gradient = ops.convert_to_tensor(gradient, dtype_of(tensor))
+        if type(gradient) is not type(tensor) or gradient.dtype != tensor.dtype:
+            gradient = ops.convert_to_tensor(gradient, dtype_of(tensor))
         wanted, got = tuple(tensor.shape), tuple(gradient.shape)
         problem = f"The gradient rule of {self.owner} returned the wrong shape for {name}."
         if not shapes_agree(wanted, got):

@@ -70,7 +70,9 @@ class InputGradient(SamplingCallback):
         self._selection = Selection.of(
             target, output, wrt, logits, preprocess, per_row=x is not None
         )
-        self._batching = Batching.of(batch_size, verbose)
+        self._batching = dataclasses.replace(
+            Batching.of(batch_size, verbose), compiles_at_once=True
+        )
         self._x = x
         self._streamed: list[Structure] = []
         self.history: dict[int, Any] = {}

@@ -60,6 +60,8 @@ class Derivatives(keras.Layer):
         (None, 3)
     """
 
+    _kgrad_takes_derivatives = True
+
     def __init__(
         self,
         model: keras.Layer,

@@ -1,11 +1,11 @@
-"""`Dense` with its backward pass written out: the layer to copy when writing your own."""
+"""`Dense` with its backward pass written out."""
 
 from typing import Any
 
 import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
 from kgrad._core.taps import is_replaced, untapped
 from kgrad._core.types import Config, Rule, Shape
 from kgrad._rules.decorator import custom_gradient
@@ -36,7 +36,7 @@ class Linear(LowRankAdaptable):
         True
     """
 
-    # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass or a copy.
+    # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass.
     _kgrad_plain_affine = True
 
     def __init__(
@@ -113,18 +113,19 @@ class Linear(LowRankAdaptable):
 
     @custom_gradient
     def affine(self, inputs: Tensor) -> tuple[Tensor, Rule]:
-        outputs = ops.matmul(inputs, self.kernel)
+        # On torch, an operator is much quicker than its function in `keras.ops`.
+        outputs = inputs @ ops.convert_to_tensor(self.kernel)
         if self.use_bias:
-            outputs = ops.add(outputs, self.bias)
+            outputs = outputs + self.bias.value
+        is_input_needed = native.is_recorded(inputs)
 
-        def grad(upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        def grad(upstream: Tensor) -> tuple[Tensor | None, dict[str, Tensor]]:
             # Each input reaches the outputs through its row of the kernel.
-            input_grad = ops.matmul(upstream, ops.transpose(self.kernel))
+            input_grad = upstream @ ops.transpose(self.kernel) if is_input_needed else None
 
             # A weight serves every example and position, so its gradient sums over all of them.
-            input_rows = ops.reshape(inputs, (-1, self.kernel.shape[0]))
-            upstream_rows = ops.reshape(upstream, (-1, self.units))
-            weight_grads = {"kernel": ops.matmul(ops.transpose(input_rows), upstream_rows)}
+            input_rows, upstream_rows = _as_rows(inputs), _as_rows(upstream)
+            weight_grads = {"kernel": ops.transpose(input_rows) @ upstream_rows}
             if self.lora_enabled:
                 weight_grads |= self._lora_gradients(weight_grads["kernel"])
             if self.use_bias:
@@ -134,7 +135,7 @@ class Linear(LowRankAdaptable):
         return outputs, grad
 
     def _kgrad_keeps_rows(self) -> bool:
-        """Spares kgrad a probe of this class. It has no effect in a subclass or a copy."""
+        """Spares kgrad a probe of this class. It has no effect in a subclass."""
         return is_stock_function(untapped(self.activation)) and not is_replaced(self, "affine")
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -158,3 +159,7 @@ class Linear(LowRankAdaptable):
                 else {}
             ),
         }
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if len(tensor.shape) == 2 else ops.reshape(tensor, (-1, tensor.shape[-1]))

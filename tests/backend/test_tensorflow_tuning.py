@@ -15,12 +15,13 @@ pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have
 
 
 @pytest.fixture
-def choices(monkeypatch):
+def choices(monkeypatch, compiled_at_once):
     """Whether XLA was chosen for each program, with no program too small for it."""
     from kgrad._backend.tensorflow import xla
 
     made, choose = [], xla.suits_xla
     monkeypatch.setattr(xla, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(xla, "MULTIPLICATIONS_PER_OP", 0)
     monkeypatch.setattr(xla, "suits_xla", lambda graph: made.append(choose(graph)) or made[-1])
     return made
 
@@ -81,3 +82,25 @@ def test_the_route_does_not_change_a_root_of_zero(choices, inner):
     x = np.array([[[1, 2, 2], [0, 0, 0]]], "float32")
     close(kgrad.gradient(model, x), native_gradient(model, x))
     assert choices == [True]
+
+
+def test_xla_waits_until_the_runs_have_repaid_it(choices, monkeypatch):
+    import tensorflow as tf
+
+    from kgrad._backend.tensorflow import xla
+
+    compilers, function = [], tf.function
+    monkeypatch.setattr(xla, "_products", lambda operations: len(operations))
+    monkeypatch.setattr(xla, "MULTIPLICATIONS_PER_OP", 2)
+    monkeypatch.setattr(
+        tf, "function", lambda f, **o: compilers.append(o.get("jit_compile")) or function(f, **o)
+    )
+    model, x, counts = (
+        keras.Sequential([keras.Input((3,)), layers.Dense(2, "tanh")]),
+        normal(2, 3),
+        [],
+    )
+    for _ in range(4):
+        close(kgrad.gradient(model, x), native_gradient(model, x))
+        counts.append(compilers.count(True))
+    assert counts == [0, 0, 1, 1]

@@ -32,7 +32,8 @@ EXAMPLES = {
         ["saved"] * SERVED,
     ),
     "quickstart": (r"bmi +(-?\d\.\d+)" + r" +\1\n" * SERVED, ["saved"] * SERVED),
-    "robustness": (r"Jacobian norm +\d", ["robustness.png"]),
+    "reversible": (r"right: True\ntest accuracy: [6-9]\d", []),
+    "robustness": (r"adversarial +\d", ["robustness.png"]),
     "sensitivity_report": (r"per std\n-.*\n(\w+ .*\n){10}", ["sensitivity.png"]),
     "vanishing": (
         r"sigmoid: .* vanish at layer 'sigmoid/hidden_\d'.*\ntanh: accuracy [\d.]+%\.\n",
@@ -41,7 +42,12 @@ EXAMPLES = {
     "serving": (r"imported: \[\]\n.*\n.* by \de-0[5-9]", ["digits.onnx", "images.npy", "maps.npy"]),
     "sharpness": (r"(epoch .* by \de-0[5-9]\n){2}", []),
     "wrong_labels": (r"labels: (0\.9[7-9]|1\.00)", ["wrong_labels.png"]),
-    "wgan_critic": (r"factor 10: gradient norm [01]\.", []),
+    "wgan_gp": (r"untrained: 3\.\d+\n  trained: [12]\.", ["wgan_gp.png"]),
+    "maml": (r"after one step [23]\.\d+; untrained 4\.", []),
+    "actor_critic": (r"untrained: \d\d steps.*\ntrained: (\d{3}|[4-9]\d) steps", []),
+    "preferred_images": (r"at first, [1-9]\d*\.\d at last", ["preferred_images.png"]),
+    "flat_minima": (r"adaptive, rho 2 +1 +\d.* \d+\.\d ± 0\.0\n", []),
+    "helmholtz": (r"(?s)fixed weights +\d\.\de.*\nnorm +\d\.\de", []),
     "wrong_rule": (r"(?s)wrong/w .*WRONG.*trained to w = 0\.00.*trained to w = 1\.710", []),
 }
 

@@ -77,14 +77,16 @@ class JaxBackend(Backend):
 
         return outputs, _with_missing_paths(pull, _shapes(outputs)), aux
 
-    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+    def attach(
+        self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
+    ) -> list[Tensor]:
         if not any(isinstance(primal, jax.core.Tracer) for primal in primals):
             return jax.lax.stop_gradient(outputs)
         # The rule is traced now, while weights and forward values are alive. What it closed over
         # becomes explicit arguments, so that higher derivatives see it too.
         try:
             shapes = _shapes(outputs)
-            closed, layout = jax.make_jaxpr(rule, return_shape=True)(shapes, shapes)
+            closed, layout = jax.make_jaxpr(rule, return_shape=True)(shapes, shapes[kept_from:])
         except NotImplementedError as error:
             return _attach_refusal(primals, outputs, str(error))
         jaxpr, missing = closed.jaxpr, [gradient is None for gradient in layout]
@@ -95,7 +97,7 @@ class JaxBackend(Backend):
 
         def forward(primals: list[Tensor], outputs: list[Tensor], consts: Any) -> Any:
             attached = identity(primals, outputs, consts)
-            return attached, (attached, consts)
+            return attached, (attached[kept_from:], consts)
 
         def backward(saved: Any, upstreams: list[Tensor]) -> Any:
             attached, consts = saved

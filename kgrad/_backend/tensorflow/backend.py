@@ -57,28 +57,35 @@ class TensorFlowBackend(Backend):
 
         return outputs, pullback, aux
 
-    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+    def attach(
+        self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
+    ) -> list[Tensor]:
         if internals.flags.vectorizing:
             raise NotImplementedError("Vectorising would drop this rule; `map_range` loops.")
-        attached: list[Tensor] = []
+        # A graph holds no values. Eagerly, the gradient must not close over more than it needs.
+        earlier, count = [] if tf.executing_eagerly() else primals, len(outputs)
+        kept: list[Tensor] = []
+        specs: list[Any] = []
 
         @tf.custom_gradient
         def identity(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
             @self.untraced
             def gradient(*upstreams: Tensor) -> list[Tensor | None]:
                 dense = [
-                    tf.zeros_like(output) if upstream is None else _dense(upstream, output)
-                    for upstream, output in zip(upstreams, attached)
+                    _zeros(spec) if upstream is None else _dense(upstream, spec)
+                    for upstream, spec in zip(upstreams, specs)
                 ]
-                return rule(_once_computed(primals, dense), attached) + [None] * len(outputs)
+                return rule(_once_computed(earlier, dense), kept) + [None] * count
 
             results = tensors[len(primals) :]
             if internals.in_vectorized_map():
                 results = _lost_rule_refused(tensors[: len(primals)], results)
             return [tf.identity(tensor) for tensor in results], gradient
 
-        attached.extend(
-            identity(*primals, *(tf.stop_gradient(y, dataflow.DETACH) for y in outputs))
+        attached = identity(*primals, *(tf.stop_gradient(y, dataflow.DETACH) for y in outputs))
+        kept.extend(attached[kept_from:])
+        specs.extend(
+            map(tf.TensorSpec.from_tensor, attached) if tf.executing_eagerly() else attached
         )
         return list(attached)
 
@@ -102,8 +109,8 @@ class TensorFlowBackend(Backend):
                     graph, graphs[key] = xla.compile_as_suits(stateless, tensors)
                 else:
                     function = tf.function(stateless, autograph=False, jit_compile=jit)
-                    graphs[key] = function.get_concrete_function(*tensors)
-                    graph = graphs[key].graph
+                    concrete = function.get_concrete_function(*tensors)
+                    graph, graphs[key] = concrete.graph, internals.unchecked_call(concrete)
                 internals.release_rules(graph)
             return graphs[key](*tensors)
 
@@ -220,9 +227,10 @@ class TensorFlowBackend(Backend):
 
 
 def _as_tensor(array: Any) -> Tensor:
-    """Wrap an array. `convert_to_tensor` has less overhead, but makes a needless copy."""
-    small = getattr(array, "nbytes", 0) < 2**17
-    return tf.convert_to_tensor(array) if small else tf.raw_ops.Identity(input=array)
+    """Wrap an array. `constant` has less overhead, but makes a needless copy."""
+    if not isinstance(array, np.ndarray):
+        return tf.convert_to_tensor(array)
+    return tf.constant(array) if array.nbytes < 2**17 else tf.raw_ops.Identity(input=array)
 
 
 def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
@@ -258,6 +266,11 @@ def _lost_rule_refused(primals: Sequence[Tensor], outputs: Sequence[Tensor]) -> 
     internals.vectorize_prevent_gradient()
     wire = tf.raw_ops.PreventGradient(input=nothing, message=message)
     return [output + tf.cast(wire, output.dtype) for output in outputs]
+
+
+def _zeros(like: Any) -> Tensor:
+    is_spec = isinstance(like, tf.TensorSpec)
+    return tf.zeros(like.shape, like.dtype) if is_spec else tf.zeros_like(like)
 
 
 def _dense(gradient: Any, like: Tensor) -> Tensor | None:

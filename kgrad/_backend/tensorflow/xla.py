@@ -4,6 +4,8 @@ On a CPU, XLA was measured at up to twice the speed of the plain graph on matrix
 down to a fifth of it on convolutions.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +14,12 @@ import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
 from kgrad._backend.tensorflow.dataflow import needed_for
+from kgrad._backend.tensorflow.internals import unchecked_call
 
 # Below this many multiplications, compiling takes longer than a hundred calls would save.
 MIN_MULTIPLICATIONS = 2**25
+# XLA takes about as long to compile one op as it saves on this many multiplications.
+MULTIPLICATIONS_PER_OP = 2**26
 # A vision transformer's patch embedding stays below this share of them.
 _MAX_CONVOLUTION_SHARE = 0.02
 _MAX_RANK = 4
@@ -55,29 +60,44 @@ _SINGULAR = {
 
 
 def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[tf.Graph, Any]:
-    """The graph of `function` at such `tensors`, and the better way to run it."""
+    """The graph of `function` at such `tensors`, and the better way to run it.
+
+    A graph that suits XLA goes there once its runs have done enough work to repay compiling.
+    """
+    runs_to_wait = 0.0
 
     def with_check(*arguments: Tensor) -> tuple[Any, Tensor | None]:
+        nonlocal runs_to_wait
         result = function(*arguments)
         operations = needed_for([leaf for leaf in tf.nest.flatten(result) if tf.is_tensor(leaf)])
-        return result, _routes_agree(operations) if suits_xla(operations) else None
+        if not suits_xla(operations):
+            return result, None
+        runs_to_wait = MULTIPLICATIONS_PER_OP * len(operations) / _products(operations)
+        return result, _routes_agree(operations)
 
     plain = tf.function(with_check, autograph=False).get_concrete_function(*tensors)
+    run_plain = unchecked_call(plain)
     if plain.structured_outputs[1] is None:
-        return plain.graph, lambda *arguments: plain(*arguments)[0]
-    fused = tf.function(lambda *arguments: plain(*arguments), autograph=False, jit_compile=True)
-    fused = fused.get_concrete_function(*tensors)
+        return plain.graph, lambda *arguments: run_plain(*arguments)[0]
+    runs, specs = itertools.count(1), list(map(tf.TensorSpec.from_tensor, tensors))
+
+    @functools.cache
+    def fused() -> Any:
+        wrapper = tf.function(
+            lambda *arguments: plain(*arguments), autograph=False, jit_compile=True
+        )
+        return wrapper.get_concrete_function(*specs)
 
     def run(*arguments: Tensor) -> Any:
-        result, agrees = fused(*arguments)
-        return result if agrees else plain(*arguments)[0]
+        result, agrees = fused()(*arguments) if next(runs) > runs_to_wait else (None, False)
+        return result if agrees else run_plain(*arguments)[0]
 
     return plain.graph, run
 
 
 def suits_xla(operations: list[tf.Operation]) -> bool:
     of_data: set[str] = set()
-    products = convolutions = 0.0
+    convolutions = 0.0
     for op in operations:
         given = [tensor.op.name in of_data for tensor in op.inputs]
         if op.type == "Placeholder" or (any(given) and op.type not in _OF_SHAPES):
@@ -89,14 +109,19 @@ def suits_xla(operations: list[tf.Operation]) -> bool:
             return False
         if not all(map(_is_plain, op.outputs)):
             return False
-        if op.type in _PRODUCTS:
-            # A vectorised Hessian of attention crashes XLA's CPU kernels.
-            if op.type != "MatMul" and "pfor" in op.name:
-                return False
-            products += math.sqrt(math.prod(map(_size, [*op.inputs, *op.outputs])))
-        elif op.type.startswith("Conv2D"):
+        # A vectorised Hessian of attention crashes XLA's CPU kernels.
+        if op.type in _PRODUCTS and op.type != "MatMul" and "pfor" in op.name:
+            return False
+        if op.type.startswith("Conv2D"):
             convolutions += _multiplications(op)
+    products = _products(operations)
     return products >= MIN_MULTIPLICATIONS and convolutions <= _MAX_CONVOLUTION_SHARE * products
+
+
+def _products(operations: list[tf.Operation]) -> float:
+    """The number of multiplications in the products of matrices."""
+    sizes = ([*op.inputs, *op.outputs] for op in operations if op.type in _PRODUCTS)
+    return sum(math.sqrt(math.prod(map(_size, tensors))) for tensors in sizes)
 
 
 def _is_plain(tensor: Tensor) -> bool:

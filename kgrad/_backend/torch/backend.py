@@ -79,14 +79,16 @@ class TorchBackend(Backend):
 
         return outputs, pullback, aux
 
-    def attach(self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+    def attach(
+        self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
+    ) -> list[Tensor]:
         def corrected_rule(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
             if not torch.is_grad_enabled():  # Nothing differentiates the rule.
                 return rule(upstreams, attached)
             with corrections.corrected(is_repeated=True):
                 return rule(upstreams, attached)
 
-        return identity.attach(primals, outputs, corrected_rule)
+        return identity.attach(primals, outputs, corrected_rule, kept_from)
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         indices = keras.ops.arange(count, dtype="int32")
@@ -125,6 +127,10 @@ class TorchBackend(Backend):
 
     def not_recording(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def is_recorded(self, tensor: Tensor) -> bool:
+        # Inside `torch.func`, a tensor does not show what the levels around it record.
+        return tensor.requires_grad or torch._C._are_functorch_transforms_active()
 
     def batch_budget(self) -> int:
         # On a CPU, convolutions slow down by half once a batch outgrows the cache.

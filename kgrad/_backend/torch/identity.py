@@ -1,5 +1,6 @@
 """An identity that carries a rule, and one that refuses a derivative."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,23 +15,29 @@ class Identity(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rule: FlatRule, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(rule: FlatRule, count: int, kept_from: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensor.detach() for tensor in tensors[count:])
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         context.rule = inputs[0]
-        context.save_for_backward(*output)
+        context.save_for_backward(*output[inputs[2] :])
 
     @staticmethod
     def backward(context: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         gradients = context.rule(list(upstreams), list(context.saved_tensors))
-        return None, None, *gradients, *[None] * len(upstreams)
+        return None, None, None, *gradients, *[None] * len(upstreams)
 
 
-def attach(primals: list[Tensor], outputs: list[Tensor], rule: FlatRule) -> list[Tensor]:
+# torch looks the signature up in each call, which is slow unless it is stored.
+vars(Identity.forward)["__signature__"] = inspect.signature(Identity.forward)
+
+
+def attach(
+    primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
+) -> list[Tensor]:
     detached = [output.detach() for output in outputs]
-    return list(Identity.apply(rule, len(primals), *primals, *detached))
+    return list(Identity.apply(rule, len(primals), kept_from, *primals, *detached))
 
 
 def limited(
