@@ -59,6 +59,23 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """On TensorFlow, XLA is the third mode of each sweep, and the slowest."""
+    for item in items:
+        mode = getattr(getattr(item, "callspec", None), "params", {}).get("mode")
+        if keras.config.backend() == "tensorflow" and mode == "xla":
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """What outlives a file of tests stays for good, so no later collection need walk it."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def compiled_at_once(monkeypatch):
     monkeypatch.setattr("kgrad._engine.loop.BRIEF_RUNS", 0)

@@ -80,7 +80,7 @@ def integrated_gradients(
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
-        >>> kgrad.integrated_gradients(model, [[1.0, 3.0]]).values.round(4)
+        >>> kgrad.integrated_gradients(model, [[1.0, 3.0]], target="sum").values.round(4)
         array([[1., 9.]], dtype=float32)
     """
     if isinstance(steps, str) and steps != "auto":
@@ -92,6 +92,7 @@ def integrated_gradients(
     query = prepare_explanation(Question(model, selection, batching), x)
     require_integrable(query)
     (start, is_data), log = baseline_of(query, baseline, baseline_input), TokenLog(query)
+    found: Iterator[Integrals]
     if count is None:
         rows = rows_at_once(query, _typical_shapes(query))
         batches = steps_of(query, None, rows, start, edit=log.note)

@@ -192,4 +192,4 @@ class Neighbourhood:
 
 def _share(gradient: Tensor, begin: Tensor, end: Tensor) -> Tensor:
     """An entry that does not move has no share, even where its gradient is infinite."""
-    return ops.where(end == begin, ops.zeros_like(gradient), gradient) * (end - begin)
+    return ops.where(ops.equal(end, begin), ops.zeros_like(gradient), gradient) * (end - begin)

@@ -55,7 +55,7 @@ def smoothgrad(
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
-        >>> kgrad.smoothgrad(model, [[1.0, 2.0]], seed=0).values.round(4).tolist()
+        >>> kgrad.smoothgrad(model, [[1.0, 2.0]], target="sum").values.round(4).tolist()
         [[3.0, 3.0]]
     """
     samples, noise = require_count("samples", samples), require_number("noise", noise, minimum=0)

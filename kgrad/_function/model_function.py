@@ -132,7 +132,7 @@ class ModelFunction(NamedTuple):
     def shows_derivative(self, x: Structure) -> bool:
         """Whether the graph shows that the target has a derivative in each float of the point."""
         sites, specs = self.sites(x), inputs.declarations(self.model, x)
-        sources = [specs[site.position] if site.layer is None else site.layer for site in sites]
+        sources = [site.layer or specs[site.position or 0] for site in sites]
         sources = sources or [spec for spec, leaf in zip(specs, tree.flatten(x)) if is_float(leaf)]
         # The logits may lie before an inner layer, and a function may ignore its argument.
         is_plain = self.target.function is None and not (sites and self.selection.logits)

@@ -115,7 +115,7 @@ class Linear(LowRankAdaptable):
     def affine(self, inputs: Tensor) -> tuple[Tensor, Rule]:
         # On torch, an operator is much quicker than its function in `keras.ops`.
         outputs = inputs @ ops.convert_to_tensor(self.kernel)
-        if self.use_bias:
+        if self.bias is not None:
             outputs = outputs + self.bias.value
         is_input_needed = native.is_recorded(inputs)
 

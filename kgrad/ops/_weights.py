@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras import ops
@@ -18,7 +18,7 @@ from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._operators.weight_pass import losses_and_gradients, one_loss, substituted
 from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
 
-Weights = keras.Layer | Sequence[keras.Variable]
+Weights: TypeAlias = keras.Layer | Sequence[keras.Variable]
 
 
 @native.untraced

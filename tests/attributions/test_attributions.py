@@ -88,7 +88,9 @@ def test_integrated_gradients_agree_with_captum():
 def test_baselines_dicts_text_and_streams():
     for baseline in (0.5, X[0], X[:1]):
         close(
-            kgrad.integrated_gradients(square(3), dataset(X), baseline=baseline).values,
+            kgrad.integrated_gradients(
+                square(3), dataset(X), baseline=baseline, target="sum"
+            ).values,
             X**2 - np.square(baseline),
         )
     x = {"z": X[:, :1], "a": X[:, 1:2]}
@@ -102,7 +104,7 @@ def test_baselines_dicts_text_and_streams():
 
 
 def test_a_large_completeness_error_warns():
-    with pytest.warns(UserWarning, match="In 1 of 2 rows.*Raise `steps`"):
+    with pytest.warns(UserWarning, match="In 1 of 2 rows.*raise `steps`"):
         result = kgrad.integrated_gradients(function_model(ops.tanh, 1), [[0.1], [99.0]], steps=2)
     close(result.delta, np.array([0, -1]), atol=1e-3)
 
@@ -110,15 +112,15 @@ def test_a_large_completeness_error_warns():
 def test_smoothgrad_has_the_closed_form_mean_and_ignores_batching():
     model, x = function_model(lambda x: x**3, 2), np.array([[1.0, -1.0], [0.0, 4.0]])
     # E 3 (x + e)^2 = 3 x^2 + 3 s^2, with s a quarter of the row's range.
-    smooth = kgrad.smoothgrad(model, x, samples=20_000, noise=0.25, seed=0).values
+    smooth = kgrad.smoothgrad(model, x, target="sum", samples=20_000, noise=0.25, seed=0).values
     close(smooth, 3 * x**2 + 3 * np.array([[0.5], [1.0]]) ** 2, rtol=0.03)
     few = [
-        kgrad.smoothgrad(model, x, samples=7, seed=seed, batch_size=size).values
+        kgrad.smoothgrad(model, x, target="sum", samples=7, seed=seed, batch_size=size).values
         for seed, size in ((1, None), (1, 3), (2, None))
     ]
     close(few[0], few[1])
     assert not np.allclose(few[0], few[2])
-    close(kgrad.smoothgrad(model, x, noise=0).values, 3 * x**2)
+    close(kgrad.smoothgrad(model, x, target="sum", noise=0).values, 3 * x**2)
 
 
 def test_smoothgrad_keeps_the_class_of_the_clean_row():
@@ -188,8 +190,10 @@ def test_sensitivity_lists_what_has_no_derivative_and_keeps_names_as_text():
     ids, size = keras.Input((1,), dtype="int32", name="ids"), keras.Input((2,), name="size")
     model = keras.Model([ids, size], layers.Embedding(4, 2)(ids)[:, 0] + 2 * size)
     x = {"ids": np.ones((5, 1), int), "size": X[:, :2]}
-    assert list(kgrad.sensitivity(model, x).to_dict().items())[-1] == ("ids", None)
-    table = kgrad.sensitivity(model, x, feature_names=["<script>$\\x$", "a\x1b[2J\nb"])
+    assert list(kgrad.sensitivity(model, x, target="sum").to_dict().items())[-1] == ("ids", None)
+    table = kgrad.sensitivity(
+        model, x, target="sum", feature_names=["<script>$\\x$", "a\x1b[2J\nb"]
+    )
     assert (
         "no derivative" in str(table)
         and "\x1b" not in str(table)
@@ -208,7 +212,7 @@ def test_pictures_are_labelled_and_centred():
     low, high = given.images[-1].get_clim()
     assert low == -high
     table = kgrad.integrated_gradients(
-        square(3), pd.DataFrame([[1.0, 3.0, 2.0]], columns=list("abc"))
+        square(3), pd.DataFrame([[1.0, 3.0, 2.0]], columns=list("abc")), target="sum"
     )
     bars = table.plot()
     assert [label.get_text() for label in bars.get_yticklabels()] == ["a", "c", "b"]
@@ -223,14 +227,14 @@ def test_pictures_are_labelled_and_centred():
 def test_a_missing_matplotlib_gives_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
-        kgrad.sensitivity(mlp(), X).plot()
+        kgrad.sensitivity(mlp(), X, target=0).plot()
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (
-            lambda: kgrad.integrated_gradients(mlp(), X, baseline=np.zeros(2)),
+            lambda: kgrad.integrated_gradients(mlp(), X, target=0, baseline=np.zeros(2)),
             r"`baseline`.*\(3,\).*\(2,\)",
         ),
         (lambda: kgrad.integrated_gradients(mlp(), X, steps=0), "steps=0"),
@@ -238,8 +242,11 @@ def test_a_missing_matplotlib_gives_the_remedy(monkeypatch):
         (lambda: kgrad.smoothgrad(mlp(), X, noise=-1), "noise=-1"),
         (lambda: kgrad.grad_cam(mlp(), X), "needs a convolution"),
         (lambda: kgrad.grad_cam(mlp(), X, wrt="hidden"), "feature map"),
-        (lambda: kgrad.sensitivity(mlp(), X, feature_names=["a"]), "each of the 3"),
-        (lambda: kgrad.sensitivity(mlp(), X, feature_names=list("aab")), "distinct names"),
+        (lambda: kgrad.sensitivity(mlp(), X, target=0, feature_names=["a"]), "each of the 3"),
+        (
+            lambda: kgrad.sensitivity(mlp(), X, target=0, feature_names=list("aab")),
+            "distinct names",
+        ),
     ],
 )
 def test_bad_input(call, message):

@@ -83,6 +83,7 @@ def test_fit_refuses_a_penalty_through_an_op_that_lacks_the_second_order(mode):
     close(net.get_weights(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Only it compiles for an open batch size")
 def test_the_third_order_of_a_recurrent_layer_under_xla_with_an_open_batch_size():
     import tensorflow as tf
@@ -142,6 +143,7 @@ print(kgrad.gradient(model, x).ravel().tolist(), np.sum(native_gradient(model, x
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The fault is in TensorFlow's own kernel")
 def test_max_pooling_in_3d_without_one_dnn():
     assert run_python(POOLING).strip() == f"{[0.0] * 7 + [1.0]} 8.0"

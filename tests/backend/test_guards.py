@@ -156,6 +156,7 @@ except NotImplementedError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Only TensorFlow's private names are used")
 def test_a_moved_private_name_breaks_only_what_needs_it():
     printed = run_python(MOVED)

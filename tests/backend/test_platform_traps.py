@@ -38,6 +38,7 @@ def around(name, outputs=2):
     return keras.Model(inputs, layers.Dense(outputs, "tanh")(hidden)), normal(2, *shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_operator_agrees_with_autodiff_and_differences(name):
     model, x = around(name)

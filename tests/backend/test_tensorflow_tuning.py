@@ -9,6 +9,7 @@ import kgrad
 from tests.helpers.assertions import close
 from tests.helpers.autodiff import native_gradient
 from tests.helpers.data import normal
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND
 
 pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have no such choice")
@@ -56,6 +57,7 @@ def test_an_id_or_a_label_out_of_range_is_not_clamped(choices):
         kgrad.loss_gradient(model, IDS, [0, 2], **options)
 
 
+@ignoring("The rows of a batch affect each other")
 @pytest.mark.parametrize(
     "make",
     [

@@ -13,7 +13,9 @@ import kgrad
 from tests.helpers.data import normal
 from tests.helpers.layer_cases import CASES, X, built
 from tests.helpers.models import mlp
+from tests.helpers.noise import last_bias_untrained
 from tests.helpers.runtime import BACKEND
+from tests.helpers.trainers import gan
 
 pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="no other graph has assignments")
 
@@ -86,6 +88,7 @@ def test_every_layer(name):
     assert_ordered(built(CASES[name])[0], X)
 
 
+@last_bias_untrained
 @pytest.mark.parametrize("dense", [layers.Dense, kgrad.Linear])
 @pytest.mark.parametrize("name", ["gradient", "laplacian"])
 def test_derivatives(dense, name):
@@ -105,3 +108,16 @@ def test_penalties_on_a_second_pass(dense, penalty):
     stack = [dense(2, "relu"), layers.BatchNormalization(), dense(4, "relu"), dense(2)]
     net = keras.Sequential([keras.Input((3,)), *stack])
     assert_ordered(kgrad.Regularized(net, penalty(0.1)), normal(4, 3))
+
+
+@pytest.mark.parametrize("name", ["several updates", "SharpnessAware", "MultiTask"])
+def test_trainers(name):
+    x, y = normal(4, 3), normal(4, 2)
+    if name == "several updates":
+        model, data = gan(), x
+        model.compile({"critic": "adam", "generator": "sgd"}, jit_compile=False)
+    else:
+        model, data = getattr(kgrad, name)(mlp()), (x, y)
+        model.compile("sgd", mean_output, jit_compile=False)
+    model.train_on_batch(*tree.flatten(data))
+    assert unordered_reads(model.train_step, data) == []

@@ -9,11 +9,13 @@ from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.data import Rows, dataset, normal
 from tests.helpers.fitting import fit
 from tests.helpers.models import mlp, mlp_derivatives, text_model, two_inputs
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND, MODES
 
 X, Y = normal(11, 3), normal(11, 2)
 
 
+@ignoring("The model does not have any trainable weights")
 def test_the_square_at_three():
     model = keras.Sequential([layers.Lambda(lambda x: x * x)])
     callback = kgrad.InputGradient([[3.0]])
@@ -21,6 +23,7 @@ def test_the_square_at_three():
     assert isinstance(callback.gradients, np.ndarray) and callback.gradients.tolist() == [[6.0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options", "steps_per_execution"),
     [

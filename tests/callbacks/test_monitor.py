@@ -13,6 +13,7 @@ from tests.helpers.autodiff import sgd_step
 from tests.helpers.data import dataset, normal
 from tests.helpers.fitting import fit
 from tests.helpers.models import mlp
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import MODES
 
 X, Y = normal(8, 3), normal(8, 2)
@@ -26,6 +27,7 @@ def eventful(seed=1):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("penalised", [False, True])
 def test_the_numbers_are_the_next_update_of_plain_sgd(mode, penalised):
@@ -86,6 +88,7 @@ def test_logs_tensorboard_and_the_picture(tmp_path):
     assert ax.images[0].get_array().shape == (2, 2) and ax.get_xlabel() == "epoch"
 
 
+@ignoring("Gradients do not exist")
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
@@ -159,5 +162,7 @@ def test_inputs_that_differ_in_their_number_of_rows():
     model.compile(keras.optimizers.SGD(0.0), ["mse", "mse"])
     x = np.ones((2, 1), "float32"), np.array([[0], [0], [3], [3]], "float32")
     batches = ((x, (0 * x[0], 0 * x[1])) for _ in range(9))
-    logs = model.fit(batches, steps_per_epoch=1, callbacks=[kgrad.GradientMonitor()], verbose=0)
+    logs = model.fit(
+        batches, steps_per_epoch=1, callbacks=[kgrad.GradientMonitor()], shuffle=False, verbose=0
+    )
     close(logs.history["gradient_norm"], [11])

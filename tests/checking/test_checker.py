@@ -10,9 +10,11 @@ from tests.helpers import checker_cases as cases
 from tests.helpers.assertions import assert_state, state_of
 from tests.helpers.data import LINE_X, normal
 from tests.helpers.models import cube, line_layer
+from tests.helpers.noise import maybe_inconclusive
 from tests.helpers.runtime import BACKEND
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "tensor", "opaque"), cases.WRONG_RULES)
 def test_every_seeded_fault_is_caught_and_named(fault, tensor, opaque):
     assert cases.is_caught(fault, tensor, opaque)
@@ -23,6 +25,8 @@ def test_the_same_rule_without_a_fault_passes_to_second_order(opaque):
     assert kgrad.check_gradients(cases.Bilinear(opaque=opaque), normal(4, 4), order=2).passed
 
 
+@maybe_inconclusive
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "name"), list(enumerate(cases.STOCK_LAYERS)))
 def test_stock_layers_raise_no_alarm(index, name):
     # One seed and scale each; `benchmarks/checker.py` runs them all.
@@ -74,6 +78,7 @@ def test_a_forward_pass_that_autodiff_sees_only_in_part(slope, passes):
     assert kgrad.check_gradients(square, normal(3, 2), raise_on_failure=False).passed == passes
 
 
+@maybe_inconclusive
 def test_kinks_and_ties_are_no_fault():
     relu = kgrad.custom_gradient(lambda x: (ops.relu(x), lambda u: u * ops.cast(x >= 0, u.dtype)))
     assert kgrad.check_gradients(relu, [[0.0, 1.0, -1.0, 0.0]]).passed

@@ -39,6 +39,7 @@ print(json.dumps({name: np.asarray(value).tolist() for name, value in results.it
 """
 
 
+@pytest.mark.slow
 @exports
 def test_exports_keep_the_rules_and_serve_derivatives_without_kgrad(tmp_path):
     net = mlp(3, 3, dense=kgrad.Linear)

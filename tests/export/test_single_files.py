@@ -15,6 +15,7 @@ from tests.helpers.autodiff import native_gradient
 from tests.helpers.data import normal
 from tests.helpers.generated_models import WrongSine
 from tests.helpers.models import mlp, mlp_derivatives
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND, run_python
 
 exports = pytest.mark.skipif(BACKEND != "tensorflow", reason="Only TensorFlow's graphs convert")
@@ -83,6 +84,7 @@ def own_layers():
     )
 
 
+@pytest.mark.slow
 @exports
 @formats
 @pytest.mark.parametrize("make", [activations, convolutions, own_layers])
@@ -138,6 +140,7 @@ def test_a_physics_network_is_served_by_the_runtime_alone(kind, tmp_path):
     close({name: np.array(value) for name, value in json.loads(printed).items()}, expected)
 
 
+@pytest.mark.slow
 @exports
 @formats
 def test_attention_at_its_embedding(kind, tmp_path):
@@ -171,6 +174,7 @@ def test_maps_and_jacobians_of_a_cnn_with_tied_maxima(kind, tmp_path):
     agree(results["hvp"], kgrad.hvp(model, x, x + 1))
 
 
+@ignoring("When providing `inputs` as a dict")
 @exports
 @formats
 def test_names_come_from_the_users_safely(kind, tmp_path):

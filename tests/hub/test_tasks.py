@@ -8,6 +8,7 @@ import pytest
 from keras import ops
 
 import kgrad
+from kgrad._structure.layer_tree import all_layers
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import dataset, normal
@@ -228,3 +229,29 @@ def test_minimize_has_the_loss_of_the_task(make, x, wrapped):
         [logs[name][-1] for name in ("loss", "accuracy", "val_loss", "val_accuracy")], expected * 2
     )
     assert expected[0] < start
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "wrt"), [(resnet, PHOTOS, None), (bert, TEXTS, "token_embedding")]
+)
+def test_trainers_step_as_the_task_does(make, x, wrt):
+    task, y = make(), LABELS[: len(x)]
+    for layer in all_layers(task):  # Each fit would draw other masks.
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0
+    start, loss = task.get_weights(), task.loss
+    expected = sgd_step(task, x, y, loss=loss)[0]
+    idle = kgrad.Regularized(task, kgrad.Adversarial(0.0, epsilon=0.1, wrt=wrt))
+    for model in (kgrad.SharpnessAware(task, rho=0), kgrad.MultiTask(idle)):
+        task.set_weights(start)
+        found, logs = sgd_step(model, x, y, loss=loss)
+        close(found[: len(expected)], expected, rtol=1e-3, atol=1e-4)
+    assert "adversarial" in logs
+
+
+def test_texts_of_several_lengths_to_a_tolerance():
+    task, texts = bert(), [*TEXTS, "a fine film " * 4, "film"]
+    found = kgrad.integrated_gradients(task, texts, steps="auto", tolerance=1e-3)
+    expected = kgrad.integrated_gradients(task, texts, steps=256)
+    close(found.values, expected.values, atol=5e-3 * np.abs(expected.scores).max())
+    assert found.tokens == expected.tokens

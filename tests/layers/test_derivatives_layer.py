@@ -10,12 +10,14 @@ from tests.helpers.assertions import close
 from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import normal
 from tests.helpers.models import Counter, Subclassed, mlp, mlp_derivatives
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import MODES
 
 X = normal(4, 3)
 NAMES = ("value", "gradient", "jacobian", "hessian", "laplacian", "divergence")
 
 
+@ignoring("A list of `columns` applies to the Laplacian")
 @pytest.mark.parametrize(
     "names", [NAMES, NAMES[:3], ("laplacian", "gradient", "jacobian"), ("divergence",)]
 )

@@ -40,6 +40,7 @@ def test_the_update_equals_that_of_unrolling():
     close(sgd_step(solved(cell()), X, y)[0], sgd_step(unrolled(cell()), X, y, run_eagerly=True)[0])
 
 
+@pytest.mark.slow
 def test_second_derivatives_against_the_implicit_formula():
     inner = cell()
     model = solved(inner)
@@ -101,4 +102,5 @@ def test_a_failed_solve_is_visible(mode, capfd):
     )
     strict = make(on_failure="nan")
     strict.compile(**MODES[mode])
-    assert np.isnan(strict.predict(X, verbose=0)).all()
+    with warnings.catch_warnings(action="ignore"):  # The warning is the one that was seen above.
+        assert np.isnan(strict.predict(X, verbose=0)).all()

@@ -17,6 +17,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import normal
 from tests.helpers.layer_cases import CASES, WIDTH, X, built, only
+from tests.helpers.noise import mask_not_passed_on
 from tests.helpers.runtime import BACKEND, MODES
 
 
@@ -61,6 +62,7 @@ def test_the_checker_passes(case):
     assert kgrad.check_gradients(layer, X, reference=reference).passed
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*loss scaling")
 @pytest.mark.parametrize(
     ("mode", "policy"), [*((mode, "float32") for mode in MODES), (list(MODES)[-1], "mixed_float16")]
@@ -78,6 +80,7 @@ def test_fit_evaluate_and_predict(case, mode, policy):
     )
 
 
+@mask_not_passed_on
 def test_masks_pass_through(case):
     layer, inputs = case.make(), keras.Input((4, WIDTH))
     hidden = layer(layers.Masking(7.0)(inputs))
@@ -97,6 +100,7 @@ def test_configs_and_keras_files_round_trip(case, tmp_path):
     close(sgd_step(keras.saving.load_model(tmp_path / "model.keras"), X, targets)[0], gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND == "torch", reason="Keras exports no SavedModel from torch")
 def test_the_rule_survives_export_and_fine_tuning(case, tmp_path):
     import tensorflow as tf

@@ -14,6 +14,7 @@ from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd
 from tests.helpers.data import normal
 from tests.helpers.layer_cases import flipped
 from tests.helpers.models import Applied, Subclassed
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND, MODES
 
 X = normal(5, 3)
@@ -138,6 +139,7 @@ def test_masks_and_other_threads_are_left_alone():
     close(seen[1:], seen[:1])
 
 
+@ignoring("Setting backward hooks")
 @pytest.mark.parametrize("rule", ["guided", "deconvnet"])
 def test_the_named_rules_equal_captums_on_a_residual_network(rule):
     attr, torch = pytest.importorskip("captum.attr"), pytest.importorskip("torch")

@@ -34,12 +34,14 @@ def test_the_docs_list_every_fault():
     assert faults_section() in PAGE.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", SLICE)
 def test_a_slice(label):
     found = Check(CASES[label]).run(MODES[SLICE.index(label) % len(MODES)])
     assert found["orders"][0] == "right" and set(found["orders"]) <= {"right", "unclear"}, found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("label", "fault"), EVER_WRONG, ids=[label for label, _ in EVER_WRONG])
 def test_a_fault_is_corrected_or_refused(label, fault):
     highest = ORDERS if fault.needs_third else fault.order
@@ -50,6 +52,7 @@ def test_a_fault_is_corrected_or_refused(label, fault):
     assert not given or found["orders"][0] == "right", found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", PINNED, ids=lambda fault: fault.labels[0])
 def test_the_framework_still_has_the_fault(fault):
     """When this fails, the correction can go."""
@@ -62,6 +65,7 @@ def test_under_xla_a_refusal_is_nan_at_each_order():
     assert Check(CASES["ops.pinv(the identity)"]).run("xla", 2)["orders"] == ["NaN", "NaN"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The files are written from TensorFlow")
 @pytest.mark.parametrize(
     ("label", "kind"),

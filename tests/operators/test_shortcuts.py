@@ -16,6 +16,7 @@ from tests.helpers.assertions import close
 from tests.helpers.autodiff import compiled_on_jax, native_weight_gradients
 from tests.helpers.data import normal
 from tests.helpers.models import Subclassed, mlp
+from tests.helpers.noise import ignoring
 
 ACTIVATIONS = [None, "tanh", "relu", "gelu", "softplus", "sigmoid", "elu", "silu"]
 
@@ -38,6 +39,9 @@ def chains(draw):
     return model, normal(draw(st.sampled_from([1, 12])), model.input_shape[1], seed=seed)
 
 
+@ignoring("Model .* has several outputs")
+@ignoring("Do not use the `random` module")
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*piecewise linear", "ignore:.*integrated gradients miss")
 @settings(max_examples=6)
 @given(chain=chains())

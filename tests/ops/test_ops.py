@@ -19,6 +19,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import normal
 from tests.helpers.models import mlp, mlp_derivatives, text_model
+from tests.helpers.noise import last_bias_untrained
 from tests.helpers.runtime import BACKEND, MODES
 
 WRAPS = {"eager": lambda f: f, "graph": compiled, "xla": lambda f: compiled(f, xla=True)}
@@ -130,6 +131,7 @@ def test_nested_inputs_and_outputs_of_any_rank(mode):
     close(pushed["q"], [3 * b**3, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_the_biharmonic_operator_and_chunks(mode, monkeypatch):
     monkeypatch.setattr(matrices, "CHUNK", 2)
@@ -142,6 +144,7 @@ def test_the_biharmonic_operator_and_chunks(mode, monkeypatch):
     close(both(ops.convert_to_tensor(X)), [20 * (X**2).sum(1), np.full(4, 120)])
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4)),
     seed=st.integers(0, 99),
@@ -173,6 +176,8 @@ def test_adjoint_and_symmetry_identities(shape, seed):
     close(hessian, hessian.transpose(0, 1, 4, 5, 2, 3))
 
 
+@last_bias_untrained
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "name", ["gradient", "jvp", "jacobian", "hessian", "hvp", "laplacian", "divergence"]

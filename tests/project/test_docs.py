@@ -24,6 +24,7 @@ PUBLIC |= {f"ops.{name}": getattr(kgrad.ops, name) for name in kgrad.ops.__all__
 SNIPPET = re.compile(r"(?:<!-- backends: ([a-z ]+) -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.stem
 )

@@ -8,6 +8,7 @@ from tests.helpers.generated_checks import check
 from tests.helpers.generated_traps import check_trap
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 12])
 def test_generated_models(start):
     outcomes = sum(map(check, range(start, start + 12)), collections.Counter())

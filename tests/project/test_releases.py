@@ -9,13 +9,14 @@ import pytest
 
 import kgrad
 from tests.fixtures.make_fixture import X as FIXTURE_X
-from tests.fixtures.make_fixture import behaviour, every_class, public_signatures
+from tests.fixtures.make_fixture import behaviour, every_class, every_model, public_signatures
 from tests.helpers.assertions import close
 from tests.helpers.runtime import ROOT, run_python
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("*.keras"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_files_of_earlier_releases_open_whole(path):
     model = keras.saving.load_model(path)
@@ -25,11 +26,13 @@ def test_files_of_earlier_releases_open_whole(path):
 
 def test_every_saved_class_is_in_a_fixture_or_will_be_in_the_next():
     configs = "".join(zipfile.ZipFile(path).read("config.json").decode() for path in FIXTURES)
-    configs += json.dumps(keras.saving.serialize_keras_object(every_class()))
-    saved = {*kgrad.layers.__all__, *kgrad.regularizers.__all__} - {"GradientRegularizer"}
+    configs += json.dumps(keras.saving.serialize_keras_object(every_model()))
+    saved = {*kgrad.layers.__all__, *kgrad.regularizers.__all__, *kgrad.trainers.__all__}
+    saved -= {"GradientRegularizer", "Trainer"}  # Only their subclasses are of use.
     assert {name for name in saved if f'"kgrad>{name}"' not in configs} == set()
 
 
+@pytest.mark.slow
 def test_a_file_crosses_back_ends_after_a_bare_import(tmp_path):
     model = every_class()
     model.save(tmp_path / "model.keras")
@@ -43,10 +46,10 @@ def test_a_file_crosses_back_ends_after_a_bare_import(tmp_path):
     close(np.array(json.loads(printed)), kgrad.gradient(model, FIXTURE_X, wrt="last"))
 
 
-@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(FIXTURES[0].parent.glob("*.json")), ids=lambda p: p.stem)
 def test_every_released_name_and_signature_stands(path):
     now = public_signatures()
-    for name, released in json.loads(path.with_suffix(".json").read_text()).items():
+    for name, released in json.loads(path.read_text()).items():
         assert name in now
         positional = [each for each in released if "POSITIONAL" in each[1]]
         assert now[name][: len(positional)] == positional, name

@@ -114,7 +114,7 @@ def test_no_query_changes_the_model():
     before = state_of(model)
     close(kgrad.gradient(model, X), native_gradient(lambda x: model(x, training=False), X))
     kgrad.hessian(model, X, wrt="norm")
-    kgrad.smoothgrad(model, X, samples=2)
+    kgrad.smoothgrad(model, X, samples=2, target="sum")
     assert_state(model, before)
 
 

@@ -45,6 +45,7 @@ def test_layers_penalties_and_callbacks():
     close(*runs)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow engine")
 def test_two_worker_processes():
     outputs = run_two_workers(ROOT / "examples" / "multi_worker.py")

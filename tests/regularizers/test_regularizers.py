@@ -112,6 +112,7 @@ def network(kind, dense):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("kind", "dense"),
@@ -296,6 +297,7 @@ def test_the_loss_gradient_does_not_saturate_with_the_softmax():
     close(value, ops.sum(native_gradient(lambda v: loss(y, net(v)), x.astype("float32")) ** 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sequential", "functional", "subclassed"])
 def test_with_a_factor_of_zero_everything_is_as_for_the_bare_model(kind):
     labels, runs = np.arange(ROWS * 2).reshape(ROWS, 2) % 2, []
@@ -396,6 +398,7 @@ def resumable():
     return model
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_as_the_unbroken_one(tmp_path):
     options = {"batch_size": 4, "shuffle": False, "verbose": 0, "validation_data": (X, Y)}
     unbroken = resumable()

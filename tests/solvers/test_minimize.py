@@ -11,6 +11,7 @@ from kgrad._solvers.objective import Objective
 from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.data import normal
 from tests.helpers.models import mlp
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND
 
 LM = "levenberg_marquardt"
@@ -70,7 +71,7 @@ def test_inputs_that_differ_in_rows_with_loss_weights_and_add_loss(method, batch
         layers.Dense(1, use_bias=False),
         layers.Dense(2, use_bias=False, trainable=False),
     )
-    a, b = keras.Input((2,)), keras.Input((2,))
+    a, b = keras.Input((2,), name="a"), keras.Input((2,), name="b")
     model = keras.Model({"a": a, "b": b}, {"p": Pulled()(shared(a)), "q": shared(frozen(b))})
     model.compile(loss={"p": "mse", "q": "mse"}, loss_weights={"p": 1.0, "q": 5.0})
     x, before = {"a": normal(7, 2), "b": normal(4, 2, seed=1)}, frozen.get_weights()
@@ -125,6 +126,7 @@ def test_logistic_regression_with_a_penalty_ends_where_its_gradient_is_zero():
     close((1 / (1 + np.exp(-x @ w)) - y) @ x / 20 + 0.2 * w, 0, atol=3e-4)
 
 
+@ignoring("Skipping variable loading for optimizer")
 @methods
 def test_it_behaves_like_fit(method, tmp_path, capsys):
     model, x, y = mlp(), normal(12, 3), normal(12, 2, seed=1)

@@ -12,6 +12,7 @@ import kgrad
 from tests.helpers.assertions import close, state_of, to_numpy
 from tests.helpers.data import Rows, normal
 from tests.helpers.models import Counter, mlp
+from tests.helpers.noise import ignoring, mask_not_passed_on
 from tests.helpers.runtime import BACKEND, MODES
 from tests.helpers.trainers import Plain, X, Y
 
@@ -52,6 +53,7 @@ def fitting(*data, **options):
     return lambda model: model.fit(*(data or (X, Y)), **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_state_seeds_shuffling_and_logs(mode):
     run = fitting(sample_weight=WEIGHTS, validation_data=(X[:4], Y[:4], WEIGHTS[:4]))
@@ -80,6 +82,8 @@ DATA = {
 }
 
 
+@ignoring("`shuffle=True` was passed")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DATA)
 def test_each_kind_of_data(kind):
     options = {"steps_per_epoch": 3} if kind == "a generator" else {}
@@ -96,6 +100,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_setting_of_an_optimizer(name):
     assert_as_stock(fitting(batch_size=11, epochs=5), optimizer=OPTIMIZERS[name])
@@ -144,6 +149,7 @@ def test_a_network_that_is_not_built_and_the_default_step():
     assert_as_stock(fitting(shuffle=False), unbuilt, wrap=Default)
 
 
+@mask_not_passed_on
 def test_ids_with_a_mask():
     def text():
         stack = [layers.Embedding(5, 3, mask_zero=True), layers.SimpleRNN(2, return_sequences=True)]

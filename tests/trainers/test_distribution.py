@@ -32,6 +32,7 @@ def test_two_devices():
     close(*on_one_and_two(averaging))
 
 
+@pytest.mark.slow
 @in_one_process
 def test_loss_scaling_validation_and_a_variable_outside_the_model():
     def make():
@@ -43,6 +44,7 @@ def test_loss_scaling_validation_and_a_variable_outside_the_model():
     close(*on_one_and_two(make, validation_data=(X[:4], Y[:4])))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "torch", reason="torch's own way")
 def test_two_processes():
     outputs = run_two_workers(ROOT / "tests" / "trainers" / "torch_worker.py")

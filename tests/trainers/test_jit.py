@@ -15,6 +15,7 @@ from tests.helpers.trainers import QUIET, X, Y, squared_error, twins
 compiles = pytest.mark.skipif(BACKEND == "torch", reason="torch runs the function as it is")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [True, False, "auto"])
 @pytest.mark.parametrize("name", ["Adam", "Nadam"])
 def test_a_loop_that_builds_its_network_and_optimizer_ends_as_fit(name, jit_compile):

@@ -199,6 +199,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_saved_run_goes_on(name, tmp_path):
     model, fresh = (WRAPPERS[name](heads()) for _ in range(2))
@@ -231,6 +232,7 @@ def test_an_overflow_in_float16_is_skipped(wrap):
     close(half.get_weights(), net.get_weights(), atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND == "torch", reason="needs logical devices")
 @pytest.mark.parametrize("wrap", [kgrad.SharpnessAware, kgrad.MultiTask])
 def test_two_devices(wrap):
@@ -262,7 +264,8 @@ def test_queries_callbacks_and_export_see_the_model(tmp_path):
         import tensorflow as tf
 
         kgrad.export(model, tmp_path / "saved", verbose=False)
-        close(tf.saved_model.load(tmp_path / "saved").gradient(X), slopes)
+        served = tf.saved_model.load(tmp_path / "saved")
+        close(served.gradient(X), slopes)
 
 
 def test_a_penalty_belongs_to_the_call_whose_outputs_are_given():

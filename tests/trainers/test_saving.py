@@ -71,6 +71,7 @@ print(int(model.optimizers["critic"].iterations.numpy()))
 """
 
 
+@pytest.mark.slow
 def test_the_file_opens_on_another_back_end(run):
     other = {"tensorflow": "torch", "torch": "jax", "jax": "torch"}[BACKEND]
     assert run_python(OPEN, run[0] / "gan.keras", run[0] / "found", backend=other).strip() == "4"

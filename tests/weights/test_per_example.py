@@ -75,6 +75,7 @@ def odd():
     return model, x, {"tied", "rule"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [images, text, odd])
 def test_all_three_equal_a_step_on_each_example(make, monkeypatch):
     (model, x, without_formula), y, weights = make(), normal(ROWS, 2), np.array([0.5, 2, 1])
