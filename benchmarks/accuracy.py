@@ -121,7 +121,9 @@ def images():
         return shares[0].sum(0).numpy()
 
     def explain(steps):
-        return kgrad.integrated_gradients(task, photos, steps=steps, preprocess=False, verbose=0)
+        # Its ReLUs make the path so rough that the default tolerance is out of reach.
+        options = {"tolerance": 0.1, "preprocess": False, "verbose": 0}
+        return kgrad.integrated_gradients(task, photos, steps=steps, **options)
 
     race("ResNet-18, 2 photographs", explain, scores_of, len(photos))
 

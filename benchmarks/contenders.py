@@ -31,7 +31,7 @@ def query(name, model, function, tolerance=2e-3):
 
         return run
 
-    return Contender(name, prepare, tolerance)
+    return Contender(name, prepare, tolerance, warm_up=5)
 
 
 def in_batches(name, module, function, rows, *extra):

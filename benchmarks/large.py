@@ -148,4 +148,6 @@ if __name__ == "__main__":
     timing.start_races()
     for case in itertools.chain(image_cases(), text_cases()):
         rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
-        timing.race(*case, rounds * (1 if "eight" in case[0] or "integrated" in case[0] else 3))
+        is_long = "eight" in case[0] or "integrated" in case[0]
+        case[1][0].warm_up = 8 if is_long else 64  # By then XLA has taken over, if it will.
+        timing.race(*case, rounds * (1 if is_long else 3))

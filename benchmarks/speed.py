@@ -126,7 +126,7 @@ def main(only="", rounds=7, xplique=""):
             # What takes milliseconds needs, and can afford, more rounds.
             quick = "one row" in title or ("step" in title and "50" not in title)
             field = case(*arguments, *[xplique] * (case is integrated))
-            timing.race(title, *field, int(rounds) * (8 if quick else 1), warm_up=6)
+            timing.race(title, *field, int(rounds) * (8 if quick else 1))
 
 
 if __name__ == "__main__":

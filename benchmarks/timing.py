@@ -26,6 +26,8 @@ class Contender:
     prepare: Callable
     #: The relative error allowed from the first contender; `None` if they are not meant to agree.
     tolerance: float | None = 2e-3
+    #: Runs before the race. kgrad compiles a query only once it is repeated.
+    warm_up: int = 0
 
 
 class PeakMemory:
@@ -72,16 +74,16 @@ def require_agreement(name, result, expected, tolerance):
         raise AssertionError(f"{name} differs by {most:.1e} in most rows and {whole:.1e} in all")
 
 
-def race(title, contenders, draw, rounds, warm_up=0):
+def race(title, contenders, draw, rounds):
     """Each round has new weights and data, and a new order. Of variants, the best is shown.
 
-    A contender's variants share its name up to a comma. The first contender is the yardstick,
-    and first runs `warm_up` times, as kgrad compiles only what is repeated.
+    A contender's variants share its name up to a comma. The first contender is the yardstick.
     """
     random = np.random.default_rng(0)
     seconds, peaks = np.zeros((len(contenders), rounds + 1)), np.zeros(len(contenders))
-    for _ in range(warm_up):
-        contenders[0].prepare(*draw(random))()
+    for contender in contenders:
+        for _ in range(contender.warm_up):
+            contender.prepare(*draw(random))()
     for turn in range(rounds + 1):
         (weights, data), other = draw(random), draw(random)
         results = {}

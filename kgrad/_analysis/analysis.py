@@ -37,6 +37,7 @@ from kgrad._data.arrays import cast_inputs
 from kgrad._data.rows import count_rows, has_rows, resize_rows, slice_rows
 from kgrad._structure.inputs import check_shapes, declarations
 from kgrad._structure.layer_tree import all_layers, half_dtype
+from kgrad._structure.stock import rowless_layers
 
 # Data with more numbers than this is not tried whole after a few of its rows have failed.
 _MAX_WHOLE = 2**27
@@ -57,7 +58,8 @@ class Analysis(NamedTuple):
     rows: Sequence[Verdict[Rows]]
     #: The structure of the outputs; `None` too if the model could not be run.
     layout: Structure = None
-    #: Whether the graph shows all that the model does, so that none of the user's code takes part.
+    #: Whether the graph shows all that the model does, so that none of the user's code takes part,
+    #: and every layer in it gives rows.
     is_read: bool = False
     #: The dtype to feed each array of `x` in. It is empty for tensors, which have theirs.
     dtypes: Sequence[str | None] = ()
@@ -218,8 +220,8 @@ def _analyse(
 def _examine(base: Analysis) -> Analysis:
     model, readings = base.model, read_outputs(base.model)
     if readings and all(each.rows.value is Rows.INDEPENDENT for each in readings):
-        layout = graph_layout(model)
-        return base._replace(rows=[each.rows for each in readings], layout=layout, is_read=True)
+        rows, is_read = [each.rows for each in readings], not rowless_layers(model)
+        return base._replace(rows=rows, layout=graph_layout(model), is_read=is_read)
 
     def forward_and_back(x: Structure) -> None:
         if floats_of(x):

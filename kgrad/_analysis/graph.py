@@ -24,6 +24,8 @@ from kgrad._structure.stock import (
 )
 from kgrad._structure.tasks import task_of
 
+# A keras-hub task's `__call__` only refuses strings.
+_STOCK_MODULES = ("keras.", "keras_hub.src.utils.pipeline_model")
 # These can turn plain values into a distribution, so their head is left to a probe.
 _MAY_NORMALIZE = AXIS_OPS | {"Attention", "AdditiveAttention", "Dot", "UnitNormalization"}
 
@@ -56,7 +58,7 @@ def stock_graph(model: keras.Layer) -> Any:
     if _is_known_own_layer(model) and (inner := forward_model(task_of(model))) is not model:
         return stock_graph(inner)
     methods = (type(model).call, type(model).__call__)
-    is_stock = all(each.__module__.startswith("keras.") for each in methods)
+    is_stock = all(each.__module__.startswith(_STOCK_MODULES) for each in methods)
     return graph_of(model) if is_stock and not is_replaced(model, "call") else None
 
 
@@ -69,7 +71,7 @@ def graph_layout(model: keras.Layer) -> Structure:
 
 def _read_own_layer(layer: keras.Layer) -> list[Reading] | None:
     """kgrad's own wrapper around one output of a model keeps the rows apart if that model does."""
-    is_one_output = getattr(layer, "_kgrad_one_output", False) and _is_read(layer.model)
+    is_one_output = getattr(layer, "_kgrad_one_output", False) and can_be_read(layer.model)
     return [Reading(_STOCK, Head("plain"))] if is_one_output else None
 
 
@@ -98,10 +100,11 @@ def _keeps_rows(call: GraphCall) -> bool:
         return False
     if not _is_known_own_layer(layer):
         return layer_keeps_rows(layer, ranks)
-    return ranks[0] > 1 and all(map(_is_read, direct_sublayers(layer)))
+    return ranks[0] > 1 and all(map(can_be_read, direct_sublayers(layer)))
 
 
-def _is_read(model: keras.Layer) -> bool:
+def can_be_read(model: keras.Layer) -> bool:
+    """Whether the graph shows that the rows of all outputs are independent."""
     outputs = read_outputs(model)
     return outputs is not None and all(each.rows.value is Rows.INDEPENDENT for each in outputs)
 

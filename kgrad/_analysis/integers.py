@@ -32,6 +32,8 @@ from kgrad._structure.inputs import declarations, float_dtype, input_names
 def data_dtypes(model: keras.Layer, x: Structure) -> list[str | None]:
     """The dtype to feed each leaf of the arrays `x` in; `None` leaves it as it is."""
     floatx, leaves = float_dtype(model), tree.flatten(x)
+    if getattr(model, "_kgrad_preprocesses", False):  # Pixels are numbers.
+        return [floatx] * len(leaves)
     dtypes: list[str | None] = []
     undecided = []
     for position, (leaf, spec) in enumerate(zip(leaves, declarations(model, x))):

@@ -22,8 +22,6 @@ def probe_point(
 
     A model whose rows are coupled has no order to check, so only the sizes are.
     """
-    if analysis.is_read:
-        return Verdict(True, "stock layers keep the rows on the first axis")
     rows = analysis.fixed_rows or PROBE_ROWS
     watched = np.arange(rows) % 2 == 0
 

@@ -95,6 +95,10 @@ class Backend(abc.ABC):
         """A context whose results will not be differentiated, so that it can save the work."""
         return contextlib.nullcontext()
 
+    def in_turn(self) -> contextlib.AbstractContextManager[Any]:
+        """A context whose passes each wait for the pullbacks before, and so do not pile up."""
+        return contextlib.nullcontext()
+
     def is_recorded(self, tensor: Tensor) -> bool:
         """Whether a gradient may be asked of it. Compiled code drops one that is not."""
         return True

@@ -98,33 +98,32 @@ def match_leaves(name: str, value: Structure, like: Structure, what: str) -> lis
     scalar serves every leaf, and so does one array when only one leaf is of floats.
     """
 
-    def walk(part: Structure, model: Any) -> list[Any]:
-        leaves = tree.flatten(model)
-        floats = sum(map(is_float, leaves))
-        is_array = not tree.is_nested(part) or is_list_of_numbers(part)
-        if not floats or (is_array and (floats == 1 or not tree.is_nested(model))):
-            return [part] * len(leaves)
-        if not tree.is_nested(part) and not len(getattr(part, "shape", ())):
-            return [part] * len(leaves)
-        if isinstance(model, dict) and isinstance(part, dict) and set(part) <= set(model):
-            if all(
-                key in part or not any(map(is_float, tree.flatten(model[key]))) for key in model
-            ):
-                return [
-                    leaf for key in keys_in_order(model) for leaf in walk(part.get(key), model[key])
-                ]
-        elif (
-            isinstance(model, list | tuple)
-            and isinstance(part, list | tuple)
-            and len(part) == len(model)
-        ):
-            return [leaf for pair in zip(part, model) for leaf in walk(*pair)]
+    if (parts := _matched(value, like)) is None:
         raise ValueError(
             f"`{name}` must have the structure of {what}, {describe(like)}. "
             f"Received: {name}={describe(value)}"
         )
+    return parts
 
-    return walk(value, like)
+
+def _matched(value: Structure, like: Structure) -> list[Any] | None:
+    leaves = leaves_of(like)
+    floats = sum(map(is_float, leaves))
+    is_array = not tree.is_nested(value) or is_list_of_numbers(value)
+    if not floats or (is_array and (floats == 1 or not tree.is_nested(like))):
+        return [value] * len(leaves)
+    if not tree.is_nested(value) and not len(getattr(value, "shape", ())):
+        return [value] * len(leaves)
+    if isinstance(like, dict) and isinstance(value, dict) and set(value) <= set(like):
+        if any(key not in value and floats_of(like[key]) for key in like):
+            return None
+        parts = [_matched(value.get(key), like[key]) for key in keys_in_order(like)]
+    elif all(isinstance(each, list | tuple) for each in (like, value)) and len(value) == len(like):
+        parts = list(map(_matched, value, like))
+    else:
+        return None
+    is_whole = all(part is not None for part in parts)
+    return [leaf for part in parts for leaf in part or ()] if is_whole else None
 
 
 def keys_in_order(mapping: dict[Any, Any]) -> list[Any]:

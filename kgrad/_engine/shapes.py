@@ -11,7 +11,7 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
-from kgrad._core.structures import blank_like, distinct, floats_of, layout_of
+from kgrad._core.structures import blank_like, distinct, floats_of, present_leaves
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import dtype_of, is_float
 from kgrad._core.types import Structure
@@ -134,6 +134,7 @@ def measure_shapes(function: ModelFunction, x: Structure, of_weights: bool = Fal
 
 
 def shapes_of(function: ModelFunction, x: Structure, of_weights: bool) -> Shapes:
-    """`measure_shapes`, once for each layout of `x`."""
-    key = measure_shapes, function.key, layout_of(x), of_weights
+    """`measure_shapes`, once for each size of the rows of `x`. Their dtypes are the model's."""
+    sizes = tuple(leaf.shape[1:] for leaf in present_leaves(x))
+    key = measure_shapes, function.key, sizes, of_weights
     return function.cache.conclusions.get(key, lambda: measure_shapes(function, x, of_weights))

@@ -1,6 +1,7 @@
 """A model as a function from what `wrt` names to what `output` and `logits` name."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Self
@@ -16,6 +17,7 @@ from kgrad._analysis.classifiers import (
     warn_of_no_classes,
     warn_of_sum,
 )
+from kgrad._analysis.graph import can_be_read
 from kgrad._analysis.heads import head_of
 from kgrad._analysis.integers import as_tensors
 from kgrad._analysis.points import probe_point
@@ -41,6 +43,7 @@ from kgrad._structure.layer_tree import Site, forward_model
 from kgrad._structure.outputs import output_names
 from kgrad._structure.paths import outputs_reached
 from kgrad._structure.sites import find_site
+from kgrad._structure.stock import rowless_layers
 from kgrad._structure.tasks import setting_for, task_of
 
 
@@ -142,7 +145,7 @@ class ModelFunction(NamedTuple):
         chosen = (
             range(count) if self._takes_all(count) else [self.output_position(self.analysis.layout)]
         )
-        reached = (outputs_reached(self.model, source) for source in sources)
+        reached = (outputs_reached(task_of(self.model), source) for source in sources)
         return all(len(flags) == count and any(flags[at] for at in chosen) for flags in reached)
 
     def output_rows(self) -> Verdict[Rows]:
@@ -341,14 +344,23 @@ def _probe_target(function: ModelFunction) -> Verdict[Rows]:
     )
 
 
-@remembered
 def _probe_point(function: ModelFunction) -> Verdict[bool]:
+    """Its verdict serves every target."""
+    selection = dataclasses.replace(function.selection, target=Target())
+    key = _probe_point, function.analysis.key, selection, function.spans_outputs
+    return function.cache.conclusions.get(key, lambda: _point_verdict(function))
+
+
+def _point_verdict(function: ModelFunction) -> Verdict[bool]:
     def linearize(x: Structure) -> Linearization:
         point, run = function.open(x)
         return Linearization(lambda value: (function.pick(run(value))[0], None), point)
 
-    if all(site.layer is None for site in function.sites(function.analysis.x)):
+    layers = {site.layer for site in function.sites(function.analysis.x)} - {None}
+    if not layers:
         return Verdict(True, "`wrt` names only inputs")
+    if can_be_read(function.model) and layers.isdisjoint(rowless_layers(function.model)):
+        return Verdict(True, "stock layers keep the rows on the first axis")
     return probe_point(function.analysis, linearize, function.output_rows().value < Rows.UNKNOWN)
 
 

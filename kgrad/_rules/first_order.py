@@ -42,7 +42,7 @@ def run_unrecorded(call: Call) -> tuple[Structure, Rule]:
 def unrecorded(state: Iterable[tuple[keras.Variable, Tensor]]) -> Iterator[Scope]:
     """A scope in which these variables read as those values, but as constants."""
     constants = [(variable, ops.stop_gradient(x)) for variable, x in state if is_inexact(x)]
-    with native.not_recording(), Scope(constants) as scope:
+    with native.not_recording(), native.in_turn(), Scope(constants) as scope:
         yield scope
 
 

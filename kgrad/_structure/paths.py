@@ -9,7 +9,7 @@ from keras import tree
 from kgrad._backend.keras_internals import GraphCall, graph_of, graph_steps
 from kgrad._core.tensors import is_float
 from kgrad._structure.layer_tree import all_layers, is_plain_dense
-from kgrad._structure.stock import AXIS_OPS, ELEMENTWISE_OPS, LAYERS, stock_name
+from kgrad._structure.stock import AXIS_OPS, ELEMENTWISE_OPS, LAYERS, hub_name, stock_name
 
 #: These have no derivative in some or all of their float arguments.
 _CUTTING = {
@@ -54,5 +54,6 @@ def _passes(call: GraphCall, live: Collection[int]) -> bool:
         return stock_name(operation) in _PASSING and any(id(x) in live for x in call.inputs)
     # A layer's further arguments may be masks, or states that it does not use.
     is_known = stock_name(operation) in _PASSING or is_plain_dense(operation)
+    is_known |= hub_name(operation) in ("TransformerEncoder", "ViTEncoder")
     has_ids = any(isinstance(each, keras.layers.Embedding) for each in all_layers(operation))
     return is_known and not has_ids and any(id(x) in live for x in tree.flatten(call.args[:1]))

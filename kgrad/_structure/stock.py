@@ -45,6 +45,13 @@ LAYERS = (
     UnitNormalization UpSampling# ZeroPadding#"""
     )
 )
+#: The layers of keras-hub's BERT-like and ViT encoders, which are made of the layers above.
+HUB_LAYERS = _names(
+    """MLP PositionEmbedding ReversibleEmbedding TokenAndPositionEmbedding TransformerEncoder
+    ViTEncoder ViTEncoderBlock ViTPatchingAndEmbedding"""
+)
+_HUB_LAYERS_OF_IDS = ("ReversibleEmbedding", "TokenAndPositionEmbedding")
+_HUB_MODULES = ("keras_hub.src.layers.modeling.", "keras_hub.src.models.vit.", "keras.")
 ELEMENTWISE_OPS = _names(
     """Abs Absolute Add Arctan Arctan2 Cast Ceil Clip Cos Cosh Divide DivideNoNan Elu Equal Erf Exp
     Expm1 Floor Gelu Greater GreaterEqual HardSigmoid HardSilu LeakyRelu Less LessEqual Log Log1p
@@ -73,6 +80,19 @@ def stock_name(value: object) -> str | None:
     return type(value).__name__ if is_stock else None
 
 
+def hub_name(layer: object) -> str | None:
+    """The same for the layers of keras-hub that are listed here."""
+    kind = type(layer)
+    is_listed = kind.__name__ in HUB_LAYERS and kind.__module__.startswith(_HUB_MODULES)
+    return kind.__name__ if is_listed and not is_replaced(layer, "call") else None
+
+
+def rowless_layers(model: keras.Layer) -> list[keras.Layer]:
+    """In a model that can be read, the inner layers whose output serves all rows alike."""
+    patchers = (each for each in all_layers(model) if hub_name(each) == "ViTPatchingAndEmbedding")
+    return [patcher.position_embedding for patcher in patchers]
+
+
 def is_stock_function(function: object) -> bool:
     return inspect.isfunction(function) and function.__module__.startswith("keras.")
 
@@ -89,6 +109,12 @@ def loss_keeps_rows(loss: LossLike) -> bool:
 def layer_keeps_rows(layer: keras.Layer, ranks: Sequence[int]) -> bool:
     """Whether a stock layer keeps the rows apart in inference, on tensors of these ranks."""
     name, rank = stock_name(layer), ranks[0]
+    if hub_name(layer):
+        inner = all_layers(layer)
+        is_known = all(hub_name(each) or stock_name(each) in LAYERS for each in inner)
+        # Each takes a batch of sequences, of ids or of vectors, or else of images.
+        has_rows = rank > (1 if hub_name(layer) in _HUB_LAYERS_OF_IDS else 2)
+        return is_known and has_rows and all(map(_has_plain_settings, inner))
     if name not in LAYERS or (rank < 2 and name not in ("Embedding", "Flatten", "Reshape")):
         return False
     if name == "TimeDistributed":
@@ -141,7 +167,7 @@ def mixes_rows(call: GraphCall) -> bool:
 def _has_plain_settings(layer: keras.Layer) -> bool:
     activations = [untapped(v) for k, v in list(vars(layer).items()) if k.endswith("activation")]
     return (
-        stock_name(layer) is not None
+        (stock_name(layer) or hub_name(layer)) is not None
         and layer.quantization_mode is None
         and not getattr(layer, "stateful", False)
         and all(each is None or is_stock_function(each) for each in activations)

@@ -10,7 +10,12 @@ from keras import ops
 import kgrad
 from kgrad._structure.layer_tree import all_layers
 from tests.helpers.assertions import close, to_numpy
-from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
+from tests.helpers.autodiff import (
+    native_gradient,
+    native_weight_gradients,
+    plain_attention,
+    sgd_step,
+)
 from tests.helpers.data import dataset, normal
 from tests.helpers.runtime import BACKEND
 
@@ -98,14 +103,37 @@ def test_grad_cam_lies_over_the_part_that_the_network_saw():
     plt.close("all")
 
 
-def test_grad_cam_on_a_vision_transformer():
+def vit():
     backbone = hub.models.ViTBackbone((16, 16, 3), 4, 2, 2, 8, 8)
     converter = hub.layers.ViTImageConverter(image_size=(16, 16), scale=1 / 255)
-    task = hub.models.ViTImageClassifier(
-        backbone, 3, hub.models.ViTImageClassifierPreprocessor(converter)
-    )
-    x = PHOTOS[:, :16, :16]
-    block = backbone.get_layer("vit_encoder").encoder_layers[-1]
+    preprocessor = hub.models.ViTImageClassifierPreprocessor(converter)
+    return hub.models.ViTImageClassifier(backbone, 3, preprocessor)
+
+
+@pytest.mark.parametrize(("make", "raw"), [(vit, PHOTOS * 1.0), (bert, [*TEXTS, "film a"])])
+def test_the_listed_encoders_need_no_probe_and_do_keep_their_rows_apart(make, raw, monkeypatch):
+    task = make()
+    x = to_numpy(task.preprocessor(raw))
+    with monkeypatch.context() as patches:
+        patches.setattr("kgrad._analysis.analysis.probe_rows", None)
+        found = kgrad.weight_gradients(task, x, target=1, preprocess=False)
+    for row in range(3):
+        alone = keras.tree.map_structure(lambda leaf, row=row: leaf[row : row + 1], x)
+        with plain_attention():
+            expected = native_weight_gradients(task, lambda alone=alone: task(alone)[0, 1])
+        close([each[row] for each in found.values()], expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_vits_places_have_no_rows():
+    task = vit()
+    name = task.backbone.get_layer("vit_patching_and_embedding").position_embedding.name
+    with pytest.raises(ValueError, match="one row for each example"):
+        kgrad.gradient(task, PHOTOS, target=0, wrt=name)
+
+
+def test_grad_cam_on_a_vision_transformer():
+    task, x = vit(), PHOTOS[:, :16, :16]
+    block = task.backbone.get_layer("vit_encoder").encoder_layers[-1]
     maps = kgrad.grad_cam(task, x).values
     assert maps.any()
     close(

@@ -36,7 +36,12 @@ class TensorFlowBackend(Backend):
     ) -> tuple[list[Tensor], Pullback, Any]:
         corrections.install()
         # The tape watches copies, so a primal that `fn` also closes over is a constant there.
-        copies = [tf.identity(primal) for primal in primals]
+        pulled = internals.flags.pulled
+        copies = (
+            _once_computed(pulled, primals)
+            if pulled and not tf.executing_eagerly()
+            else list(map(tf.identity, primals))
+        )
         sources = copies + list(map(_local, current_values(variables)))
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
@@ -53,7 +58,10 @@ class TensorFlowBackend(Backend):
                 gradients = tape.gradient(
                     [targets[i] for i in live], sources, [upstreams[i] for i in live]
                 )
-            return [_dense(gradient, source) for gradient, source in zip(gradients, sources)]
+            gradients = list(map(_dense, gradients, sources))
+            if pulled is not None and not tf.executing_eagerly():
+                pulled[:] = gradients
+            return gradients
 
         return outputs, pullback, aux
 
@@ -127,6 +135,10 @@ class TensorFlowBackend(Backend):
             tf.nest.map_structure(_concatenate_replicas, *local_results(step)) for step in steps
         ]
         return batches, (iter(steps),)
+
+    def in_turn(self) -> contextlib.AbstractContextManager[Any]:
+        # A graph runs whatever is ready, so its forward passes would run far ahead.
+        return replaced(internals.flags, "pulled", [])
 
     def batch_budget(self) -> int:
         return super().batch_budget() if tf.config.list_physical_devices("GPU") else 2**23

@@ -32,6 +32,8 @@ class _Flags(threading.local):
     unchecked = False
     #: Whether a `Trainer`'s step is running, which takes the mean over the replicas itself.
     averages_replicas = False
+    #: Where passes run in turn, the gradients of the last pullback.
+    pulled: list[Tensor | None] | None = None
 
 
 flags = _Flags()
