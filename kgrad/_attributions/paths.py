@@ -16,7 +16,7 @@ MAX_POINTS = 513
 MAX_HELD = 64
 _FIRST_PANELS = 4
 #: How much of the move of the shares counts as the error that is left in each half.
-_SHARE_OF_MOVE = 1 / 8
+_SHARE_OF_MOVE = 3 / 16
 # Where the shares cancel, the change of the target is no measure, and this part of the largest is.
 _SHARE_OF_LARGEST = 0.1
 
