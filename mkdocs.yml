@@ -1,44 +1,71 @@
 site_name: kgrad
-theme: readthedocs
+theme:
+  name: material
+  font: false
+  features: [navigation.tabs, navigation.footer, content.code.copy]
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
   __pycache__/
 not_in_nav: |
-  examples/
-  kgrad/
+  /examples/
+  /kgrad/
   licence.md
 validation:
   anchors: warn
   omitted_files: warn
   unrecognized_links: warn
 nav:
-  - Overview: index.md
-  - custom-gradients.md
-  - checking.md
-  - derivatives.md
-  - regularizers.md
-  - layers.md
-  - attributions.md
-  - pretrained.md
-  - weights.md
-  - physics.md
-  - saving.md
-  - porting.md
-  - assumptions.md
-  - operators.md
-  - troubleshooting.md
-  - performance.md
-  - api.md
-  - changelog.md
-  - contributing.md
+  - Start:
+      - index.md
+      - porting.md
+  - Tutorials:
+      - tutorials/own-gradient.md
+      - tutorials/explain.md
+      - tutorials/training.md
+      - tutorials/equation.md
+  - Guides:
+      - custom-gradients.md
+      - checking.md
+      - layers.md
+      - derivatives.md
+      - attributions.md
+      - pretrained.md
+      - weights.md
+      - regularizers.md
+      - training.md
+      - methods.md
+      - physics.md
+      - saving.md
+      - troubleshooting.md
+  - Examples: examples.md
+  - Reference:
+      - api.md
+      - api/rules.md
+      - api/derivatives.md
+      - api/ops.md
+      - api/attributions.md
+      - api/weights.md
+      - api/layers.md
+      - api/regularizers.md
+      - api/training.md
+      - api/export.md
+      - assumptions.md
+      - operators.md
+      - performance.md
+  - Project:
+      - changelog.md
+      - contributing.md
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
-            heading_level: 3
+            heading_level: 2
             show_root_heading: true
             show_source: false
             show_bases: false

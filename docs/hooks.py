@@ -12,9 +12,9 @@ PAGES = {
     "CONTRIBUTING.md": "contributing.md",
     "CHANGELOG.md": "changelog.md",
 }
-SCRIPTS = [*sorted(ROOT.glob("examples/**/*.py")), ROOT / "kgrad/layers/linear.py"]
+SCRIPTS = [*sorted(ROOT.glob("examples/**/*.py")), *sorted(ROOT.glob("kgrad/trainers/[ms]*.py"))]
 #: Where each of the repository's files is on the site.
-PLACES = PAGES | {"LICENSE": "licence.md", "examples": "examples/quickstart.py.md"}
+PLACES = PAGES | {"LICENSE": "licence.md"}
 PLACES |= {(name := path.relative_to(ROOT).as_posix()): f"{name}.md" for path in SCRIPTS}
 
 
@@ -29,12 +29,13 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, page, **_):
-    folder = "" if page.file.src_uri in PAGES.values() else "docs"
+    place = page.file.src_uri
+    here = posixpath.dirname(place)
+    folder = "" if place in PAGES.values() else posixpath.join("docs", here)
 
     def relink(match):
         name = posixpath.normpath(posixpath.join(folder, match[1]))
-        return "](" + PLACES.get(name, name.removeprefix("docs/"))
+        return "](" + posixpath.relpath(PLACES.get(name, name.removeprefix("docs/")), here or ".")
 
-    return (
-        markdown if "/" in page.file.src_uri else re.sub(r"\]\((?!http)([^)#]+)", relink, markdown)
-    )
+    is_script = place.endswith(".py.md")
+    return markdown if is_script else re.sub(r"\]\((?!http)([^)#]+)", relink, markdown)

@@ -8,6 +8,7 @@ import sys
 import huggingface_hub
 import keras_hub
 import matplotlib.pyplot as plt
+import numpy as np
 import safetensors.numpy
 
 import kgrad
@@ -26,12 +27,17 @@ def load():
 
 if __name__ == "__main__":
     reviews = ["a fine film, though a little slow", "the cast is wasted on a dull script"]
-    shares = kgrad.integrated_gradients(
-        load(), reviews
-    )  # In a notebook, this shows coloured words.
-    print("completeness errors:", shares.delta)
+    shares = kgrad.integrated_gradients(load(), reviews, steps="auto")
+    print("points:", shares.steps, "completeness errors:", shares.delta)
 
-    figure, axes = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
-    for row, ax in enumerate(axes):
-        shares.plot(row, ax=ax, class_names=["negative", "positive"])
+    # A notebook shows `shares` as coloured words. This draws the same into a file.
+    figure, axes = plt.subplots(len(reviews), figsize=(7.5, 1.5), layout="constrained")
+    for ax, tokens, scores in zip(axes, shares.tokens, shares.scores):
+        end = tokens.index("[SEP]")
+        words, limit = tokens[1:end], abs(scores).max()
+        edges = np.cumsum([0, *(len(word) + 2 for word in words)])
+        ax.pcolormesh(edges, [0, 1], [scores[1:end]], cmap="coolwarm", vmin=-limit, vmax=limit)
+        for word, middle in zip(words, (edges[1:] + edges[:-1]) / 2):
+            ax.text(middle, 0.5, word, ha="center", va="center", size=14, parse_math=False)
+        ax.set_axis_off()
     figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "pretrained_text.png", dpi=80)

@@ -3,38 +3,55 @@
 import doctest
 import inspect
 import re
+from pathlib import Path
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import kgrad
+from tests.helpers import pages
+from tests.helpers.noise import last_bias_untrained
 from tests.helpers.runtime import BACKEND, ROOT
 
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
     ROOT / "CHANGELOG.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
 PUBLIC = {name: getattr(kgrad, name) for name in kgrad.__all__ if callable(getattr(kgrad, name))}
 PUBLIC |= {f"ops.{name}": getattr(kgrad.ops, name) for name in kgrad.ops.__all__}
-# A comment before a snippet, such as <!-- backends: tensorflow jax -->, limits where it runs.
-SNIPPET = re.compile(r"(?:<!-- backends: ([a-z ]+) -->\n)?```python\n(.*?)```", re.DOTALL)
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+# What a tutorial's text says of numbers that vary, in terms of its own variables.
+CLAIMS = {
+    "own-gradient": "accuracy > 0.85",
+    "explain": "{'bmi', 's5'} <= set(list(table.to_dict())[:4]) and abs(shares.delta).max() < 0.02",
+    "training": "steady < plain / 2 and accuracies['teacher'] > 0.9",
+    "equation": "relative_error < 1e-3",
+}
+
+
+def words(text):
+    return re.sub(r"[\s-]+", " ", NUMBER.sub(" ", text)).strip()
 
 
 @pytest.mark.slow
+@last_bias_untrained
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.stem
+    "page", [p for p in PAGES if pages.SNIPPET.search(p.read_text())], ids=lambda p: p.stem
 )
-def test_snippets_run_in_order(page, tmp_path, monkeypatch):
+def test_snippets_run_in_order_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "snippet"}
-    for backends, code in SNIPPET.findall(page.read_text()):
-        if not backends or BACKEND in backends.split():
-            exec(compile(code, str(page), "exec"), namespace)
-    plt.close("all")
+    for snippet in pages.run(page, namespace):
+        shown, printed = snippet.match["printed"] or "", snippet.printed
+        assert sorted(words(printed).split()) == sorted(words(shown).split()), printed
+        if not snippet.varies:
+            found, expected = (np.array(NUMBER.findall(t), float) for t in (printed, shown))
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+    if page.parent.name == "tutorials":
+        assert eval(CLAIMS[page.stem], namespace)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -51,7 +68,7 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_public_name_is_in_the_reference_with_its_arguments_and_result(name):
     item = PUBLIC[name]
-    assert f"::: kgrad.{name}\n" in (ROOT / "docs" / "api.md").read_text()
+    assert f"::: kgrad.{name}\n" in "".join(map(Path.read_text, ROOT.glob("docs/api/*.md")))
     if inspect.isfunction(item):
         assert "Returns:" in item.__doc__ or inspect.signature(item).return_annotation is None
     if name in ("Attribution", "GradientReport", "GradientCheckError"):  # Only kgrad makes these.
@@ -65,3 +82,9 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_the_gallery_has_every_example():
+    gallery = (ROOT / "docs" / "examples.md").read_text()
+    scripts = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("examples/**/*.py")}
+    assert {name for name in scripts if f"(../{name})" not in gallery} == {"examples/common.py"}
