@@ -31,7 +31,7 @@ if __name__ == "__main__":
     print("points:", shares.steps, "completeness errors:", shares.delta)
 
     # A notebook shows `shares` as coloured words. This draws the same into a file.
-    figure, axes = plt.subplots(len(reviews), figsize=(7.5, 1.5), layout="constrained")
+    figure, axes = plt.subplots(len(reviews), figsize=(7.5, 1.5))
     for ax, tokens, scores in zip(axes, shares.tokens, shares.scores):
         end = tokens.index("[SEP]")
         words, limit = tokens[1:end], abs(scores).max()

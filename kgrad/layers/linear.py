@@ -113,19 +113,20 @@ class Linear(LowRankAdaptable):
 
     @custom_gradient
     def affine(self, inputs: Tensor) -> tuple[Tensor, Rule]:
-        # On torch, an operator is much quicker than its function in `keras.ops`.
-        outputs = inputs @ ops.convert_to_tensor(self.kernel)
-        if self.bias is not None:
-            outputs = outputs + self.bias.value
+        outputs = ops.matmul(inputs, self.kernel)
+        if self.use_bias:
+            outputs = ops.add(outputs, self.bias)
         is_input_needed = native.is_recorded(inputs)
 
         def grad(upstream: Tensor) -> tuple[Tensor | None, dict[str, Tensor]]:
             # Each input reaches the outputs through its row of the kernel.
-            input_grad = upstream @ ops.transpose(self.kernel) if is_input_needed else None
+            input_grad = None
+            if is_input_needed:
+                input_grad = ops.matmul(upstream, ops.transpose(self.kernel))
 
             # A weight serves every example and position, so its gradient sums over all of them.
             input_rows, upstream_rows = _as_rows(inputs), _as_rows(upstream)
-            weight_grads = {"kernel": ops.transpose(input_rows) @ upstream_rows}
+            weight_grads = {"kernel": ops.matmul(ops.transpose(input_rows), upstream_rows)}
             if self.lora_enabled:
                 weight_grads |= self._lora_gradients(weight_grads["kernel"])
             if self.use_bias:

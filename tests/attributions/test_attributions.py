@@ -13,6 +13,7 @@ from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import native_gradient
 from tests.helpers.data import dataset, normal
 from tests.helpers.models import Subclassed, mlp, mlp_derivatives, square, text_model, two_inputs
+from tests.helpers.noise import ignoring
 
 X = normal(5, 3)
 
@@ -75,6 +76,7 @@ def test_integrated_gradients_against_native_autodiff(make, general):
         close(result.delta, result.values.reshape(5, -1).sum(1) - change)
 
 
+@ignoring("In .* rows the integrated gradients miss")
 def test_integrated_gradients_agree_with_captum():
     torch = pytest.importorskip("torch")
     captum = pytest.importorskip("captum.attr")

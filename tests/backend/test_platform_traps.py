@@ -10,6 +10,7 @@ from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import compiled, compiled_on_jax, native_jacobian
 from tests.helpers.data import normal
 from tests.helpers.models import mlp
+from tests.helpers.noise import float64_truncated
 from tests.helpers.runtime import BACKEND
 
 STEPS, IMAGE = (3, 2), (4, 2, 1)
@@ -84,6 +85,7 @@ def test_xla_does_not_recompile_a_step_on_a_jacobian():
         assert function._cache_size() == 1
 
 
+@float64_truncated
 def test_float64_is_real_or_refused():
     model = keras.Sequential(
         [keras.Input((1,), dtype="float64"), layers.Dense(1, dtype="float64", name="precise")]

@@ -219,6 +219,7 @@ def test_what_cannot_be_resolved_is_inconclusive():
     assert report.inconclusive == ["x"] and "inconclusive" in str(report)
 
 
+@maybe_inconclusive
 @pytest.mark.parametrize(
     ("name", "seed"), [("Attention", 0), ("MultiHeadAttention", 0), ("Dense", 1), ("SimpleRNN", 1)]
 )

@@ -9,6 +9,7 @@ import kgrad
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.data import normal
 from tests.helpers.models import Subclassed
+from tests.helpers.noise import float64_truncated
 from tests.helpers.runtime import BACKEND
 
 
@@ -37,6 +38,7 @@ def test_ids_are_left_out_without_a_warning():
     )
 
 
+@float64_truncated
 def test_a_float64_input_keeps_its_digits_or_says_that_it_does_not():
     inputs, x = keras.Input((1,), dtype="float64"), 1.7e9 + np.arange(3.0)[:, None]
     model = keras.Model(inputs, ops.sin(inputs - 1.7e9))

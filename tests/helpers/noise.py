@@ -13,3 +13,5 @@ last_bias_untrained = ignoring("Gradients do not exist for variables")
 mask_not_passed_on = ignoring("Layer .* was passed an input with a mask")
 #: Whether differences can resolve a kink or a saturated layer depends on the back end.
 maybe_inconclusive = ignoring("The check of .* is inconclusive")
+#: JAX says this when a test asks for float64 on purpose, without enabling it.
+float64_truncated = ignoring("Explicitly requested dtype")

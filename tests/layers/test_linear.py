@@ -16,7 +16,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import LINE_X, LINE_Y, normal
 from tests.helpers.models import mlp
-from tests.helpers.noise import ignoring
+from tests.helpers.noise import float64_truncated, ignoring
 from tests.helpers.runtime import BACKEND, MODES
 
 
@@ -38,6 +38,7 @@ def test_the_line_is_fitted(use_bias, weights, loss):
     assert model.evaluate(LINE_X, LINE_Y, verbose=0) == pytest.approx(loss, abs=1e-4)
 
 
+@float64_truncated
 @ignoring("You are using a softmax over axis")
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),

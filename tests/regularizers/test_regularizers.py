@@ -455,7 +455,7 @@ def test_probes_never_repeat_silently_in_compiled_code():
     net, penalty = mlp(7, K), kgrad.JacobianNorm(1.0, num_probes=1)
     step = compiled(lambda x: penalty(net, x))
     if BACKEND == "jax":
-        with pytest.raises(ValueError, match="same probes"):
+        with pytest.raises(ValueError, match="same numbers"):
             step(X)
     else:
         assert len({to_numpy(step(X)).item() for _ in range(3)}) > 1

@@ -8,6 +8,7 @@ from tests.helpers.assertions import close
 from tests.helpers.autodiff import compiled, native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import LINE_X, LINE_Y, normal
 from tests.helpers.models import cube, line_layer
+from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND, MODES
 
 
@@ -40,6 +41,7 @@ def test_one_step_on_a_line(kind, mode, policy):
     )
 
 
+@ignoring("Dynamo detected a call")
 @pytest.mark.parametrize(
     "options", [*MODES.values(), *[{"jit_compile": True}] * (BACKEND == "torch")]
 )

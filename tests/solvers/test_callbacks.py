@@ -12,6 +12,7 @@ import kgrad
 from tests.helpers.assertions import assert_state, close, state_of
 from tests.helpers.data import normal
 from tests.helpers.models import mlp
+from tests.helpers.noise import ignoring
 
 LM = "levenberg_marquardt"
 methods = pytest.mark.parametrize("method", ["lbfgs", LM])
@@ -154,6 +155,7 @@ def test_callbacks_that_only_watch_leave_the_run_as_it_was(tmp_path, monkeypatch
     close(model.evaluate(X, Y, verbose=0), plain["loss"][1])
 
 
+@ignoring("Sharding info not provided")
 def test_orbax_checkpoints(tmp_path):
     pytest.importorskip("orbax.checkpoint", reason="The `dev` group brings it, with Flax")
     model = compiled()
