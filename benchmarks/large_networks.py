@@ -5,7 +5,6 @@ import itertools
 
 import keras
 import numpy as np
-import torch
 from keras import layers
 
 TOKENS, WIDTH = 32, 768
@@ -68,6 +67,8 @@ def encoder():
 
 
 def torch_weights(model):
+    import torch  # A first call is timed in a process without it.
+
     found = {
         "distilbert.embeddings.position_embeddings.weight": np.zeros((TOKENS, WIDTH), "float32")
     }

@@ -4,14 +4,13 @@ Run it as `python -m benchmarks.methods`, with `KERAS_BACKEND` set. Weight updat
 1e-4.
 """
 
-import copy
 import functools
 
 import keras
 import numpy as np
 import torch
 from keras import layers
-from torchjd import aggregation, autogram, autojac
+from torchjd import aggregation, autojac
 
 import kgrad
 from benchmarks import timing
@@ -74,37 +73,18 @@ def in_torch(name, modules, fill_gradients, tolerance):
     return timing.Contender(name, prepare, tolerance)
 
 
-def torchjd_ways(trunk, heads, method, tolerance):
+def torchjd(trunk, heads, method, tolerance):
+    """The tasks go in turn. On a CPU that is faster than all at once, or than its Gram engine."""
     aggregator = aggregation.PCGrad() if method == "pcgrad" else aggregation.ConFIG()
 
-    def losses_at(features, labels):
-        pairs = zip(heads, labels)
-        return [torch.nn.functional.cross_entropy(head(features), y) for head, y in pairs]
-
-    def by_jacobian(chunk, x, labels):
+    def fill_gradients(x, labels):
         features = trunk(x)
-        autojac.mtl_backward(losses_at(features, labels), features, parallel_chunk_size=chunk)
+        pairs = zip(heads, labels)
+        losses = [torch.nn.functional.cross_entropy(head(features), y) for head, y in pairs]
+        autojac.mtl_backward(losses, features, parallel_chunk_size=1)
         autojac.jac_to_grad(list(trunk.parameters()), aggregator)
 
-    ways = {"at once": functools.partial(by_jacobian, None)}
-    ways["in turn"] = functools.partial(by_jacobian, 1)
-    contenders = [
-        in_torch(f"TorchJD, {name}", [trunk, *heads], way, tolerance) for name, way in ways.items()
-    ]
-    if method == "pcgrad":  # Its engine for Gram matrices has no ConFIG.
-        twin = copy.deepcopy(trunk)
-        engine, weighting = autogram.Engine(twin, batch_dim=None), aggregation.PCGradWeighting()
-
-        def by_gram(x, labels):
-            features = twin(x)
-            losses = torch.stack(losses_at(features, labels))
-            factors = weighting(engine.compute_gramian(losses))
-            own = [parameter for head in heads for parameter in head.parameters()]
-            losses.backward(torch.ones_like(losses), retain_graph=True, inputs=own)
-            losses.backward(factors, inputs=list(twin.parameters()))
-
-        contenders.append(in_torch("TorchJD, by Gram", [twin, *heads], by_gram, tolerance))
-    return contenders
+    return in_torch("TorchJD", [trunk, *heads], fill_gradients, tolerance)
 
 
 def race_tasks(kind, tasks, method):
@@ -114,7 +94,7 @@ def race_tasks(kind, tasks, method):
     model.compile(keras.optimizers.SGD(RATE), losses)
     # With more than two tasks, PCGrad depends on a random order.
     tolerance = TOLERANCE if tasks == 2 or method == "config" else None
-    field = [fitting("kgrad", model, net), *torchjd_ways(trunk, heads, method, tolerance)]
+    field = [fitting("kgrad", model, net), torchjd(trunk, heads, method, tolerance)]
 
     def labels(random, rows):
         return [classes(10)(random, rows) for _ in range(tasks)]

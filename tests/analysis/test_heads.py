@@ -68,6 +68,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_distribution_is_recognised_however_it_is_spelt(name):
     last, factor = SPELLINGS[name]

@@ -37,6 +37,7 @@ COUPLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUPLINGS)
 def test_padding_never_joins_in(name):
     function = COUPLINGS[name]

@@ -45,6 +45,7 @@ THROUGH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", THROUGH)
 def test_fit_on_a_laplacian_takes_the_right_step(name, mode):

@@ -26,6 +26,7 @@ def spied_on(read):
     return model, seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ask",
     [

@@ -63,6 +63,7 @@ def test_every_operator_agrees_with_autodiff_and_differences(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_a_recurrent_jacobian_under_xla(name):
     model, x = around(name, outputs=3)

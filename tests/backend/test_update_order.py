@@ -83,6 +83,7 @@ def test_the_race_is_there_without_kgrad():
     assert reads, "TensorFlow now keeps the order itself, so `_once_computed` can go."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer(name):
     assert_ordered(built(CASES[name])[0], X)
@@ -102,6 +103,7 @@ class Slope(kgrad.GradientRegularizer):
         return ops.sum(context.gradient(), axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dense", [layers.Dense, kgrad.Linear])
 @pytest.mark.parametrize("penalty", [kgrad.CrossLipschitz, Slope])
 def test_penalties_on_a_second_pass(dense, penalty):

@@ -43,6 +43,7 @@ def test_the_numbers_are_the_next_update_of_plain_sgd(mode, penalised):
     close(logs["gradient_norm"], np.linalg.norm(norms))
 
 
+@pytest.mark.slow
 def test_training_is_unchanged():
     runs = []
     for callbacks in ([], [kgrad.GradientMonitor()], [kgrad.GradientMonitor(X, Y)]):

@@ -151,6 +151,7 @@ def test_nothing_changes():
     assert_state(model, before)
 
 
+@pytest.mark.slow
 def test_forward_passes_do_not_grow_with_the_weights(monkeypatch):
     passes = []
     original = keras.Variable.assign

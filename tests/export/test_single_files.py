@@ -117,6 +117,7 @@ print(json.dumps({name: value.tolist() for name, value in results.items()}))
 """
 
 
+@pytest.mark.slow
 @exports
 @formats
 def test_a_physics_network_is_served_by_the_runtime_alone(kind, tmp_path):
@@ -161,6 +162,7 @@ def test_attention_at_its_embedding(kind, tmp_path):
         )
 
 
+@pytest.mark.slow
 @exports
 @formats
 def test_maps_and_jacobians_of_a_cnn_with_tied_maxima(kind, tmp_path):
@@ -215,6 +217,7 @@ def test_weights_are_stored_once(kind, tmp_path):
     assert (tmp_path / "file").stat().st_size < 1.2 * 4 * model.count_params()
 
 
+@pytest.mark.slow
 @exports
 @formats
 def test_nothing_broken_is_written(kind, tmp_path, monkeypatch):
@@ -286,6 +289,7 @@ def test_integers_below_zero(kind, tmp_path):
     close(served(kind, tmp_path / "file", x=x)["gradient"], expected)
 
 
+@pytest.mark.slow
 @exports
 @formats
 def test_values_that_are_not_finite(kind, tmp_path):

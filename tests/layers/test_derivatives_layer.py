@@ -17,6 +17,7 @@ X = normal(4, 3)
 NAMES = ("value", "gradient", "jacobian", "hessian", "laplacian", "divergence")
 
 
+@pytest.mark.slow
 @ignoring("A list of `columns` applies to the Laplacian")
 @pytest.mark.parametrize(
     "names", [NAMES, NAMES[:3], ("laplacian", "gradient", "jacobian"), ("divergence",)]

@@ -35,6 +35,7 @@ def unrolled(inner):
     return keras.Model(x, z)
 
 
+@pytest.mark.slow
 def test_the_update_equals_that_of_unrolling():
     y = normal(4, 3)
     close(sgd_step(solved(cell()), X, y)[0], sgd_step(unrolled(cell()), X, y, run_eagerly=True)[0])
@@ -83,6 +84,7 @@ def test_dropout_keeps_one_mask_within_a_solve_and_draws_another_for_the_next():
     assert model.layers[0].residual.numpy() <= 1e-6 and not np.allclose(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_failed_solve_is_visible(mode, capfd):
     def make(**options):

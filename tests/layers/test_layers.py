@@ -56,6 +56,7 @@ def test_values_and_gradients_match_closed_forms(case):
     assert model.output_shape == (None, None, y.shape[-1])
 
 
+@pytest.mark.slow
 def test_the_checker_passes(case):
     _, layer = built(case)
     reference = case.reference and (lambda x: case.reference(layer, x))
@@ -91,6 +92,7 @@ def test_masks_pass_through(case):
     close(model.predict(padded, verbose=0), case.forward(X[:, :2], weights).mean(1))
 
 
+@pytest.mark.slow
 def test_configs_and_keras_files_round_trip(case, tmp_path):
     model, layer = built(case)
     config = json.loads(json.dumps(layer.get_config()))

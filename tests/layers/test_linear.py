@@ -71,6 +71,7 @@ def test_values_and_gradients_equal_those_of_dense(
     close(results[1], results[0], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_it_trains_to_the_weights_of_dense(mode):
     trained = []

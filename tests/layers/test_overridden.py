@@ -258,6 +258,7 @@ def test_second_derivatives_in_a_keyword_argument_survive():
     close(kgrad.laplacian(model, 2 * ONE), 36)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("key", ["by_layer", "by_activation"])
 @pytest.mark.parametrize("kind", ["sigmoid", "softmax"])

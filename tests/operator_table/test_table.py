@@ -60,6 +60,7 @@ def test_the_framework_still_has_the_fault(fault):
     assert found["orders"][-1] in ("wrong", "NaN", "error"), found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Only its XLA drops assertions")
 def test_under_xla_a_refusal_is_nan_at_each_order():
     assert Check(CASES["ops.pinv(the identity)"]).run("xla", 2)["orders"] == ["NaN", "NaN"]

@@ -99,6 +99,7 @@ def test_targets_on_data():
     close(kgrad.hvp(model, X, X[0], logits=True), best @ X[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_nested_inputs_and_outputs_of_any_rank(mode):
     a, b = normal(2, 2, 3), normal(2)

@@ -15,6 +15,7 @@ def test_generated_models(start):
     assert outcomes["refused"] <= 0.1 * outcomes["agreed"], outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 8])
 def test_generated_traps_before_and_after_training(start):
     outcomes = sum(map(check_trap, range(start, start + 8)), collections.Counter())

@@ -111,6 +111,7 @@ def test_a_random_start_is_uniform_and_new_in_each_call(norm, mean_square):
     close([first, second], [mean_square] * 2, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_it_saves_and_its_factor_can_be_scheduled(tmp_path):
     penalty = kgrad.Adversarial(1.0, epsilon=0.2, steps=2, clip=(-1, 1), random_start=True, norm=2)
     model = kgrad.Regularized(mlp(), penalty)

@@ -26,6 +26,7 @@ def test_the_penalty_is_not_doubled():
     close(model.model.get_weights()[0], 0.525)
 
 
+@pytest.mark.slow
 def test_layers_penalties_and_callbacks():
     x, y, runs = normal(16, 6), normal(16, 3), []
     for scope in (contextlib.nullcontext, two_devices):

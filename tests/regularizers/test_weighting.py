@@ -30,6 +30,7 @@ def one_step(net, penalty, x, weights, **options):
     return logs[penalty.name], gradient.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("last", [0, 100])
 def test_a_step_without_weight_takes_no_part(last, mode):

@@ -76,6 +76,7 @@ def test_a_penalty_is_refused():
         close(net.get_weights(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_reversible_stack_trains_as_autodiff_does(mode, policy):

@@ -40,6 +40,7 @@ def fake_quantized(x):
     return keras.quantizers.fake_quant_with_min_max_vars(x, -4.0, 4.0, num_bits=8)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("branch", [stopped, half_stopped, fake_quantized])
 def test_forward_mode_keeps_a_branch_whose_rule_hides_its_upstream(branch, wrap):
@@ -94,6 +95,7 @@ def in_cond(f):
     return lambda x: ops.cond(ops.all(x < 99), lambda: f(x), lambda: ops.tile(x, (1, 2)))
 
 
+@pytest.mark.slow
 def test_a_rule_inside_cond():
     model = Around(kgrad.Linear, in_cond)
     close(kgrad.gradient(model, X), 4 * X)
@@ -202,6 +204,7 @@ def test_a_detour_through_numpy_beside_a_working_branch():
     close(kgrad.gradient(model_of(lambda x: f(x, stop=True)), X), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
 @pytest.mark.parametrize("interpolation", ["bilinear", "nearest"])
 def test_an_image_warp_has_its_transpose_as_gradient(interpolation, fill_mode):

@@ -50,6 +50,7 @@ def spread(y, predictions):
     return ops.std(predictions - y)
 
 
+@pytest.mark.slow
 def test_the_logs_of_chunks_are_those_of_one_batch():
     steps, extra = keras.Input((4, 3)), layers.Dense(1, name="extra")
     main = layers.Dense(2, name="main")(layers.Dense(3)(layers.Masking()(steps)))

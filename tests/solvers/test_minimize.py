@@ -26,6 +26,7 @@ def line(inputs=3, loss="mse", **keywords):
     return model
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize(("rows", "batch_size"), [(11, 4), (2, None)])
 def test_weighted_ridge_regression(method, rows, batch_size):
@@ -64,6 +65,7 @@ class Pulled(keras.Layer):
         return x
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_inputs_that_differ_in_rows_with_loss_weights_and_add_loss(method, batch_size):

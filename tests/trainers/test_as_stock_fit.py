@@ -112,6 +112,7 @@ def test_several_steps_in_an_execution_with_class_weights_and_a_split():
     assert_as_stock(run, lambda: mlp(head="softmax"), steps_per_execution=3, **options)
 
 
+@pytest.mark.slow
 def test_single_batches_evaluate_and_predict():
     def run(model):
         first = model.train_on_batch(X, Y, WEIGHTS)
@@ -159,6 +160,7 @@ def test_ids_with_a_mask():
     assert_as_stock(fitting(ids, y), text, optimizers.SGD, metrics=None)
 
 
+@pytest.mark.slow
 def test_named_inputs_and_outputs():
     def heads():
         inputs = {name: keras.Input((3,), name=name) for name in "ba"}

@@ -27,6 +27,7 @@ def on_one_and_two(make, **options):
         yield logs, state_of(model)
 
 
+@pytest.mark.slow
 @in_one_process
 def test_two_devices():
     close(*on_one_and_two(averaging))

@@ -71,6 +71,7 @@ MISTAKES = {
 HARMLESS = {"tensorflow": ["a list"], "jax": [], "torch": ["a list", "if"]}[BACKEND]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_named_and_loses_nothing(name):
     (step, message), (net, twin) = MISTAKES[name], twins()

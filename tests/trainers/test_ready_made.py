@@ -157,6 +157,7 @@ def linear_tasks(slopes, method):
     return step[0], logs["gradient_cosine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slopes", "expected", "cosine"),
     [
@@ -214,6 +215,7 @@ def test_a_saved_run_goes_on(name, tmp_path):
     close(*([each.fit(X, TARGETS, **QUIET).history, state_of(each)] for each in (loaded, model)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [kgrad.SharpnessAware, lambda net: kgrad.MultiTask(net, method="norm")]
 )

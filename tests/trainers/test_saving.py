@@ -38,6 +38,7 @@ def run(tmp_path_factory):
     return folder, saved, everything(model)
 
 
+@pytest.mark.slow
 def test_a_keras_file(run):
     model = keras.saving.load_model(run[0] / "gan.keras")
     model.fit(X, **QUIET)

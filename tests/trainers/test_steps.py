@@ -113,6 +113,7 @@ def adapted_error(weights, x, y, gradient):
     return error([w - 0.3 * g for w, g in zip(weights, slopes)], slice(2, None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_second_order_maml_with_tasks_side_by_side(mode):
     def step(self, data):
