@@ -31,7 +31,7 @@ def query(name, model, function, tolerance=2e-3):
 
         return run
 
-    return Contender(name, prepare, tolerance, warm_up=5)
+    return Contender(name, prepare, tolerance, warm_up=33 if BACKEND == "torch" else 5)
 
 
 def in_batches(name, module, function, rows, *extra):

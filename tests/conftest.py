@@ -78,7 +78,7 @@ def _small_heap():
 
 @pytest.fixture
 def compiled_at_once(monkeypatch):
-    monkeypatch.setattr("kgrad._engine.loop.BRIEF_RUNS", 0)
+    monkeypatch.setattr("kgrad._backend.native.brief_runs", 0)
 
 
 @pytest.fixture(autouse=True)

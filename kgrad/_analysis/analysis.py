@@ -58,8 +58,7 @@ class Analysis(NamedTuple):
     rows: Sequence[Verdict[Rows]]
     #: The structure of the outputs; `None` too if the model could not be run.
     layout: Structure = None
-    #: Whether the graph shows all that the model does, so that none of the user's code takes part,
-    #: and every layer in it gives rows.
+    #: Whether the graph shows all that the model does, so that none of the user's code takes part.
     is_read: bool = False
     #: The dtype to feed each array of `x` in. It is empty for tensors, which have theirs.
     dtypes: Sequence[str | None] = ()
@@ -93,13 +92,16 @@ class Analysis(NamedTuple):
     @property
     def dry_rows(self) -> int:
         """Two rows show which axis is the batch's. In a graph that was read, that is known."""
-        return self.fixed_rows or (1 if self.is_read else 2)
+        return self.fixed_rows or (1 if self.is_read and not rowless_layers(self.model) else 2)
 
     def dry_run(self, examine: Callable[[Structure], object]) -> list[keras.Variable]:
         """Call `examine` on `dry_rows` rows, for their shapes. Return the variables it read."""
-        with native.reading(self.model.variables):
-            randomness = contextlib.nullcontext if self.is_read else None
-            return dry_run(examine, self.sample(self.dry_rows), randomness)
+        with native.reading(self.model.variables), self.inferring():
+            return dry_run(examine, self.sample(self.dry_rows))
+
+    def inferring(self) -> contextlib.AbstractContextManager[None]:
+        """A context for an inference pass, in which stock layers are known to draw no number."""
+        return replaced(running, "draws_nothing", self.is_read)
 
     def probe(
         self,
@@ -220,8 +222,8 @@ def _analyse(
 def _examine(base: Analysis) -> Analysis:
     model, readings = base.model, read_outputs(base.model)
     if readings and all(each.rows.value is Rows.INDEPENDENT for each in readings):
-        rows, is_read = [each.rows for each in readings], not rowless_layers(model)
-        return base._replace(rows=rows, layout=graph_layout(model), is_read=is_read)
+        rows = [each.rows for each in readings]
+        return base._replace(rows=rows, layout=graph_layout(model), is_read=True)
 
     def forward_and_back(x: Structure) -> None:
         if floats_of(x):

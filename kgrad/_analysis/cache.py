@@ -33,9 +33,9 @@ class Store:
 
     def find(self, key: Hashable) -> Any:
         with _lock:
-            if key in self._entries:
+            if (entry := self._entries.get(key, MISSING)) is not MISSING:
                 self._entries.move_to_end(key)
-            return self._entries.get(key, MISSING)
+            return entry
 
     def keep(self, key: Hashable, entry: Entry) -> Entry:
         with _lock:
@@ -115,10 +115,15 @@ class ModelCache(Cache):
         self._snapshot, self.conclusions, self.programs = None, Store(), Store()
 
 
+def last_cache(model: object) -> ModelCache | None:
+    """The model's cache, if it has one. It may no longer be current."""
+    cache = getattr(model, "__dict__", {}).get(CACHE_ATTRIBUTE)
+    return cache if cache is not None and cache.model is model else None
+
+
 def cache_of(model: keras.Layer) -> ModelCache:
     """The model's cache; a new one if anything that can be seen from the model has changed."""
-    cache = vars(model).get(CACHE_ATTRIBUTE)
-    if cache is None or cache.model is not model or not cache.is_current():
+    if (cache := last_cache(model)) is None or not cache.is_current():
         cache = vars(model)[CACHE_ATTRIBUTE] = ModelCache(model)
     return cache
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from collections.abc import Hashable
 
 import keras
 from keras import losses, tree
@@ -47,6 +48,14 @@ def binary_thresholds(model: keras.Layer, layout: Structure) -> tuple[float | No
     if all(_threshold_of(each) is None for each in tree.flatten(loss)):
         return (None,) * len(tree.flatten(layout))
     return tuple(map(_threshold_of, per_output(inner, layout, loss)))
+
+
+def loss_signature(model: object) -> Hashable:
+    """All that the two functions above read of the loss of a model that wraps no other."""
+    if (loss := getattr(model, "loss", None)) is None:
+        return None
+    pairs = tree.flatten_with_path(loss)
+    return tuple((path, _is_on_logits(each), _threshold_of(each)) for path, each in pairs)
 
 
 def _threshold_of(loss: LossLike) -> float | None:

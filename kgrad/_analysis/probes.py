@@ -13,7 +13,7 @@ from kgrad._backend.interface import WeightsInUseError
 from kgrad._backend.keras_internals import Scope, keeping_losses
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running, tracing
-from kgrad._core.state import Randomness, isolated, run_program
+from kgrad._core.state import isolated, run_program
 from kgrad._core.structures import distinct, floats_of, to_tensors
 from kgrad._core.types import Structure
 
@@ -90,10 +90,8 @@ def attempt(action: Callable[[], Outcome]) -> Outcome | None:
     return next(attempts(lambda case: case(), [action, lambda: None]))[1]
 
 
-def dry_run(
-    examine: Callable[[Structure], object], arrays: Structure, randomness: Randomness | None = None
-) -> list[keras.Variable]:
+def dry_run(examine: Callable[[Structure], object], arrays: Structure) -> list[keras.Variable]:
     """Call `examine` for its shapes and Python effects alone. Return the variables that it read."""
-    with isolated((), randomness) as scope, keeping_losses():
+    with isolated() as scope, keeping_losses():
         native.dry_run(examine, to_tensors(arrays))
     return list(scope.reads.values())

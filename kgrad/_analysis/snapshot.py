@@ -91,6 +91,8 @@ class Snapshot:
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, keras.Layer):
             return self._layer(value)
+        if type(value) in (dict, collections.OrderedDict):  # Their own views are live, and faster.
+            return self._all(value.keys()), self._all(value.values())
         if isinstance(value, Mapping):
             return self._all(_Live(value.keys)), self._all(_Live(value.values))
         if isinstance(value, list | tuple | set | frozenset | collections.deque):

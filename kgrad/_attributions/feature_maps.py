@@ -1,6 +1,7 @@
 """Which layer Grad-CAM looks at, and how its output lies over the input."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -18,6 +19,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.structures import describe, replace_leaves
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Structure
+from kgrad._data.rows import count_rows
 from kgrad._function.interception import require_call
 from kgrad._function.model_function import ModelFunction
 from kgrad._structure.layer_tree import channel_axis, uses_dtype
@@ -41,7 +43,7 @@ def find_feature_map(function: ModelFunction) -> Verdict[FeatureMap]:
 class _Search:
     def __init__(self, function: ModelFunction) -> None:
         self._function, self._analysis, self._model = function, function.analysis, function.model
-        self._calls = layer_calls(self._analysis)
+        self._calls, self._channel_axis = layer_calls(self._analysis), channel_axis(self._model)
         leaves = tree.flatten(self._analysis.x)
         self._inputs = [() if leaf is None else leaf.shape[1:] for leaf in leaves]
         self._has_images = any(len(shape) > 2 for shape in self._inputs)
@@ -144,7 +146,7 @@ class _Search:
         if self._is_tokens(call):
             return False
         own = vars(call.site.layer).get("data_format")
-        return own == "channels_first" if own else channel_axis(self._model) == 0
+        return own == "channels_first" if own else self._channel_axis == 0
 
     def _influence(self, calls: list[LayerCall]) -> dict[str, np.ndarray | None]:
         """For each call, how strongly the output depends on each position along its first axis."""
@@ -152,7 +154,8 @@ class _Search:
         function = self._at(names)
 
         def compute(x: Structure) -> Structure:
-            point, run = function.open(x)
+            point = {e.site.path: ops.zeros((count_rows(x), *e.shape), "float32") for e in calls}
+            run = function.guarded(functools.partial(function.shifted, x))
 
             def forward(value: Structure) -> tuple[Tensor, None]:
                 y, head = function.pick(run(value))
@@ -165,7 +168,7 @@ class _Search:
             ]
             return linearized.like_x(sizes, drop_unconnected=True)
 
-        return self._analysis.probe(compute, 2).value
+        return self._analysis.probe(compute, 1 if self._analysis.is_read else 2).value
 
     def _patches(self, count: int) -> np.ndarray:
         """The positions of the tokens that differ from image to image when they first appear."""
@@ -194,7 +197,7 @@ class _Search:
             for each in earlier[-1:]
         ]
         images = [
-            shape[1:] if channel_axis(self._model) == 0 else shape[:-1]
+            shape[1:] if self._channel_axis == 0 else shape[:-1]
             for shape in self._inputs
             if len(shape) > 2
         ]
@@ -229,7 +232,7 @@ class _Search:
         first = self._channels_first(call)
         source = self._source(call, rank)
         shape = self._inputs[source]
-        leading = first or (grid is not None and channel_axis(self._model) == 0)
+        leading = first or (grid is not None and self._channel_axis == 0)
         spatial = [
             axis
             for axis in range(len(shape))

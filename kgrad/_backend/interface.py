@@ -34,6 +34,8 @@ class WeightsInUseError(RuntimeError):
 class Backend(abc.ABC):
     #: Whether `program` compiles, and so wants every batch to have one size.
     compiles = True
+    #: Compiling takes about as long as it saves in this many runs, or some more.
+    brief_runs = 4
     #: Whether `attach` runs a rule at once rather than in the backward pass.
     traces_rules = False
 
@@ -114,6 +116,10 @@ class Backend(abc.ABC):
     def brief_program(self) -> Program:
         """A `program` for what runs only a few times, and is not worth compiling."""
         return self.eager_program()
+
+    def recorded(self, program: Program) -> Program:
+        """`program`, for one pass of stock code. One that compiles nothing may record its ops."""
+        return program
 
     def eager_program(self) -> Program:
         """A `program` that runs `fn` op by op, so that `fn` can read the values of its tensors."""

@@ -93,6 +93,7 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def shadow(*args: Any, **kwargs: Any) -> Any:
         taps = [tap for tap in running.taps.get(id(owner), ()) if tap.attribute == attribute]
+        taps.sort(key=lambda tap: tap.is_innermost)
         # The input may come by keyword, as in `layer(inputs=x)`.
         if not args and kwargs and any(tap.around for tap in taps):
             args = (kwargs.pop(next(iter(inspect.signature(original).parameters))),)

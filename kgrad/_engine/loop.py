@@ -1,5 +1,6 @@
 """The one loop that takes a query's batches through compiled programs."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,12 +19,10 @@ from kgrad._data.arrays import narrowed
 from kgrad._data.rows import count_rows, resize_rows, slice_rows
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.batching import padded_sizes, rows_per_batch
+from kgrad._engine.programs import Tiers, program_for
 from kgrad._engine.progress import Progress
 from kgrad._engine.query import Batch, Query
-from kgrad._structure.layer_tree import all_layers, layer_sites
 
-#: Compiling takes about as long as it saves in this many runs, or some more.
-BRIEF_RUNS = 4
 #: Values for each row: given, or made from a batch's inputs and the number of its first row.
 Argument: TypeAlias = PerRow | Callable[[Structure, int], Structure]
 #: Variables with the values that the earlier batches left in them.
@@ -56,8 +55,8 @@ class Step(NamedTuple):
     #: The number of real rows. After them the batch may be padded.
     rows: int
     state: State = ()
-    #: Whether so many batches are known to come that compiling pays from the start.
-    is_one_of_many: bool = False
+    #: How many batches its query is known to have.
+    batches: int = 1
 
     @property
     def padded_rows(self) -> int:
@@ -89,31 +88,29 @@ class Step(NamedTuple):
         query.analysis.cache.note_run()
         return result
 
+    def lasting_program(self, kernel: Kernel) -> Program | None:
+        """The program for all later runs of a stock pass, if this shape has got to it."""
+        tiers = self._tiers(kernel)
+        return tiers and tiers.lasting_for(self._shape)
+
     def _program(self, kernel: Kernel) -> Program:
-        """The first few runs of a shape skip most of the compiling, which they would not repay."""
+        if tiers := self._tiers(kernel):
+            return tiers.next_for(self._shape, self.batches)
+        query, jit_compile = self.query, self.query.batching.jit_compile
+        make = functools.partial(program_for, query.model, jit_compile)
+        return query.cache.programs.get((query.key, kernel, jit_compile), make)
+
+    def _tiers(self, kernel: Kernel) -> Tiers | None:
         query, batching = self.query, self.query.batching
-        key, programs = (query.key, kernel, batching.jit_compile), query.cache.programs
         may_wait = batching.jit_compile == "auto" and not batching.compiles_at_once
         # Only a trace shows that the user's own code does not leave the framework.
-        if native.compiles and may_wait and kernel.is_one_pass and query.is_stock:
-            runs = programs.get((key, self.padded_rows, layout_of(self.batch.x)), lambda: [0])
-            runs[0] += BRIEF_RUNS + 1 if self.is_one_of_many else 1
-            if runs[0] <= BRIEF_RUNS and not _has_loop(query.model):
-                return programs.get((key, "brief"), native.brief_program)
-        return programs.get(key, lambda: program_for(query.model, batching.jit_compile))
+        if not (may_wait and kernel.is_one_pass and query.is_stock):
+            return None
+        return query.cache.programs.get((query.key, kernel), lambda: Tiers(query.model))
 
-
-def _has_loop(model: keras.Layer) -> bool:
-    """Whether a layer runs others over steps, or over the directions of a derivative."""
-    sites = layer_sites(model)
-    return any(s.repeated_by or hasattr(s.layer, "_kgrad_takes_derivatives") for s in sites)
-
-
-def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program:
-    """With "auto" the back end chooses whether to use XLA, if all the layers allow it."""
-    if jit_compile != "auto":
-        return native.program(bool(jit_compile))
-    return native.program(None if all(layer.supports_jit for layer in all_layers(model)) else False)
+    @property
+    def _shape(self) -> Hashable:
+        return self.padded_rows, layout_of(self.batch.x)
 
 
 def steps_of(
@@ -132,7 +129,7 @@ def steps_of(
     """
     size, known_rows, start = rows_per_batch(query, capacity), query.source.rows, 0
     count = known_rows and size and -(-known_rows // size)
-    progress, is_many = Progress(query.batching.verbose, count), (count or 0) > BRIEF_RUNS
+    progress = Progress(query.batching.verbose, count)
     with native.reading(query.analysis.carried):
         state: State = [(variable, variable.numpy()) for variable in query.analysis.carried]
     for batch in _batches(query, size, argument):
@@ -147,7 +144,7 @@ def steps_of(
             part = (
                 batch if padded == rows else Batch(*(resize_rows(e, padded, done) for e in batch))
             )
-            step = Step(query, part, start + done, min(padded, rows - done), state, is_many)
+            step = Step(query, part, start + done, min(padded, rows - done), state, count or 1)
             yield step
             done += step.rows
             if state:

@@ -17,7 +17,6 @@ from kgrad._analysis.classifiers import (
     warn_of_no_classes,
     warn_of_sum,
 )
-from kgrad._analysis.graph import can_be_read
 from kgrad._analysis.heads import head_of
 from kgrad._analysis.integers import as_tensors
 from kgrad._analysis.points import probe_point
@@ -359,7 +358,7 @@ def _point_verdict(function: ModelFunction) -> Verdict[bool]:
     layers = {site.layer for site in function.sites(function.analysis.x)} - {None}
     if not layers:
         return Verdict(True, "`wrt` names only inputs")
-    if can_be_read(function.model) and layers.isdisjoint(rowless_layers(function.model)):
+    if function.analysis.is_read and layers.isdisjoint(rowless_layers(function.model)):
         return Verdict(True, "stock layers keep the rows on the first axis")
     return probe_point(function.analysis, linearize, function.output_rows().value < Rows.UNKNOWN)
 

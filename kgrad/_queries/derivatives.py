@@ -10,10 +10,11 @@ from kgrad._core.structures import present_leaves
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.features import check_id_columns, entry_names
-from kgrad._engine.loop import Kernel, results_of
+from kgrad._engine.loop import Kernel, Step, steps_of
 from kgrad._engine.preparing import prepare
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
+from kgrad._engine.repeats import note_gradient, repeated_gradient
 from kgrad._engine.results import collect
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import ColumnList, numbered, resolve_columns
@@ -75,13 +76,12 @@ def gradient(
             f"Received: target={target!r:.100}"
         )
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
-    query = prepare(
-        Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile)), x
-    )
+    question = Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile))
     if upstream is None:
-        return _over_data(query, "gradient")
-    weights = query.per_row("upstream", upstream, like_output=True)
-    return _over_data(query, "gradient", weights)
+        result = repeated_gradient(question, x)
+        return _over_data(prepare(question, x), "gradient") if result is None else result
+    query = prepare(question, x)
+    return _over_data(query, "gradient", query.per_row("upstream", upstream, like_output=True))
 
 
 def jacobian(
@@ -293,7 +293,15 @@ def _over_data(
     rows = query.capacity(max(width, size // shapes.activations))
     chosen = None if columns is None else tuple(resolve_columns(columns, shapes.point_size))
     kernel = Kernel(_derivative, (name, direction is not None, chosen), name == "gradient")
-    result = collect(query, name, results_of(query, kernel, rows, direction, width), size)
+
+    def run(step: Step) -> Structure:
+        result = step.run(kernel)
+        if name == "gradient" and direction is None:
+            note_gradient(step, kernel)
+        return result
+
+    steps = steps_of(query, kernel, rows, direction, width=width)
+    result = collect(query, name, map(run, steps), size)
     if name == "gradient":
         check_id_columns(query, result)
     moves = operator.second_order and (direction is None or any(map(np.any, direction.arrays)))

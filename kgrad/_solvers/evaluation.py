@@ -11,7 +11,7 @@ from kgrad._backend.keras_internals import compiled_loss, undivided
 from kgrad._core.masks import with_mask
 from kgrad._core.state import run_program
 from kgrad._core.types import Shape, Structure, TensorFunction
-from kgrad._engine.loop import program_for
+from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
 from kgrad._solvers.chunks import require_rows_of_outputs, split

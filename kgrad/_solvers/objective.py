@@ -10,7 +10,7 @@ from kgrad._backend.interface import Program
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._engine.loop import program_for
+from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
 from kgrad._solvers.evaluation import Evaluation

@@ -13,7 +13,7 @@ from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import ramp
 from kgrad._core.types import Structure
-from kgrad._engine.loop import program_for
+from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
 from kgrad._solvers.chunks import output_shapes
 from kgrad._solvers.objective import Objective

@@ -17,6 +17,8 @@ _CUTTING = {
     "ZerosLike",
 }
 _PASSING = (LAYERS | ELEMENTWISE_OPS | AXIS_OPS | {"GetItem", "Matmul", "Transpose"}) - _CUTTING
+#: keras-hub's, in which every inner layer that runs leads on to the output.
+_ENCODERS = ("TransformerEncoder", "ViTEncoder")
 
 
 def outputs_reached(model: keras.Layer, source: Any) -> list[bool]:
@@ -37,7 +39,7 @@ def _walk(graph: Any, inputs: Sequence[bool], source: Any, calls: list[GraphCall
     live = {id(tensor) for tensor, flag in zip(graph.inputs, inputs) if flag and is_float(tensor)}
     for call in graph_steps(graph):
         inner = graph_of(call.operation)
-        if call.operation is source:
+        if call.operation is source or _is_inside_encoder(source, call.operation):
             calls.append(call)
             flags = [True] * len(call.outputs)
         elif inner is not None and len(inner.inputs) == len(call.inputs) == 1:
@@ -48,12 +50,16 @@ def _walk(graph: Any, inputs: Sequence[bool], source: Any, calls: list[GraphCall
     return [id(tensor) in live for tensor in graph.outputs]
 
 
+def _is_inside_encoder(source: Any, operation: keras.Operation) -> bool:
+    return hub_name(operation) in _ENCODERS and any(source is e for e in all_layers(operation))
+
+
 def _passes(call: GraphCall, live: Collection[int]) -> bool:
     operation = call.operation
     if not isinstance(operation, keras.Layer):
         return stock_name(operation) in _PASSING and any(id(x) in live for x in call.inputs)
     # A layer's further arguments may be masks, or states that it does not use.
     is_known = stock_name(operation) in _PASSING or is_plain_dense(operation)
-    is_known |= hub_name(operation) in ("TransformerEncoder", "ViTEncoder")
+    is_known |= hub_name(operation) in _ENCODERS
     has_ids = any(isinstance(each, keras.layers.Embedding) for each in all_layers(operation))
     return is_known and not has_ids and any(id(x) in live for x in tree.flatten(call.args[:1]))

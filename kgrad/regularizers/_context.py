@@ -1,6 +1,5 @@
 """What a penalty can ask of the forward pass."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from kgrad._backend.keras_internals import Scope, current_values
 from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, stopped
-from kgrad._core.state import Randomness, isolated
+from kgrad._core.state import isolated
 from kgrad._core.structures import (
     describe,
     float_positions,
@@ -110,14 +109,9 @@ class Context:
             _in_place_of(old, new) if is_float(old) else old
             for old, new in zip(tree.flatten(self.inputs), given)
         ]
-        with isolated(self._shared.state, self._randomness), restoring_losses():
+        with self._function.analysis.inferring(), isolated(self._shared.state), restoring_losses():
             _, run = self._function.open(self._shared.x, False, known=self.inputs)
             return run(tree.pack_sequence_as(self.inputs, leaves))
-
-    @property
-    def _randomness(self) -> Randomness | None:
-        """In inference, stock layers draw nothing, so torch's generator needs no watching."""
-        return contextlib.nullcontext if self._function.analysis.is_read else None
 
     @functools.cached_property
     def _selection(self) -> tuple[Tensor, Callable[[Tensor], list[tuple[Tensor, Tensor]]]]:

@@ -13,8 +13,6 @@ from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import Scope, is_seed_state
 from kgrad._backend.keras_training import restoring_losses
-from kgrad._backend.shared_setting import replaced
-from kgrad._core.passes import running
 from kgrad._core.state import on_the_side
 from kgrad._core.structures import describe
 from kgrad._core.tensors import at_least_float32, dtype_of
@@ -119,7 +117,7 @@ class GradientRegularizer(FactorLayer):
         if training:
             shared = _with_dropout(inner, lambda: SharedPass(function, x, training=True))
         else:
-            with replaced(running, "draws_nothing", function.analysis.is_read):
+            with function.analysis.inferring():
                 shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
         y, sample_weight = targets_for(function.model, x, y, sample_weight)
         return self._value(shared, function, DataLoss(loss, y=y), sample_weight)

@@ -28,11 +28,13 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.jax import dataflow
 from kgrad._backend.jax.corrections import corrections, lacking_op
+from kgrad._backend.jax.stepping import STEPPING
 from kgrad._backend.keras_internals import (
     STACKS_STEPS,
     Scope,
     float64_is_honoured,
     in_discovery,
+    in_stateless_scope,
     in_symbolic_scope,
     scoped_value,
     stored_value,
@@ -42,6 +44,10 @@ from kgrad._backend.shared_setting import replaced, shared
 
 # XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
 _MAX_CPU_RANK = 6
+_QUICK_COMPILING: dict[str, Any] = {"xla_backend_optimization_level": 0}
+# XLA's older way to emit CPU code takes half the time. Other releases may not know the option.
+if jax.__version_info__[:2] == (0, 10):
+    _QUICK_COMPILING["xla_cpu_use_fusion_emitters"] = False
 _thread = threading.local()
 
 
@@ -170,7 +176,7 @@ class JaxBackend(Backend):
 
     def brief_program(self) -> Program:
         # Eagerly, each op would be compiled on its own. Optimising takes longer than a few runs.
-        return self.program(jit=True, compiler_options={"xla_backend_optimization_level": 0})
+        return self.program(jit=True, compiler_options=_QUICK_COMPILING)
 
     def has_float64(self) -> bool:
         return float64_is_honoured()
@@ -226,15 +232,14 @@ class JaxBackend(Backend):
     @contextlib.contextmanager
     def reading(self, variables: Sequence[keras.Variable]) -> Iterator[None]:
         # `fit` empties the variables for an epoch, and each of its steps deletes the old values.
-        if scoped_value(variables[0])[0] if variables else True:
-            yield
-            return
         values: list[Tensor] = list(map(stored_value, variables))
-        if any(value is None for value in values):
+        if any(value is None for value in values) and not in_stateless_scope():
             raise WeightsInUseError
         try:
             yield
         except (RuntimeError, TypeError, ValueError) as error:
+            if in_stateless_scope():
+                raise
             is_replaced = any(map(operator.is_not, map(stored_value, variables), values))
             if is_replaced or any(value.is_deleted() for value in values):
                 raise WeightsInUseError from error
@@ -248,9 +253,8 @@ class JaxBackend(Backend):
         return not scoped_value(variable)[0] and (value is None or value.is_deleted())
 
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
-        tracing = isinstance(jnp.add(0, 0), jax.core.Tracer)
         is_kept = not in_symbolic_scope() and not in_discovery()
-        return tracing and is_kept and scoped_value(variable)[1] is None
+        return STEPPING.is_tracing() and is_kept and scoped_value(variable)[1] is None
 
 
 def _statefully(

@@ -111,7 +111,7 @@ class TensorFlowBackend(Backend):
                     return fn(list(tensors))
 
             tensors = list(map(_as_tensor, arrays))
-            key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+            key = tuple((tuple(a.shape), tensor.dtype) for a, tensor in zip(arrays, tensors))
             if key not in graphs:
                 if jit is None:
                     graph, graphs[key] = xla.compile_as_suits(stateless, tensors)

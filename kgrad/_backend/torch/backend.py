@@ -26,13 +26,15 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.keras_internals import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.torch import corrections, dataflow, identity, randomness
+from kgrad._backend.torch import corrections, dataflow, identity, randomness, recording
 
 _thread = threading.local()
 
 
 class TorchBackend(Backend):
     compiles = False
+    brief_runs = 32
+    recorded = staticmethod(recording.recorded)
     random_state = staticmethod(randomness.state)
     lacking_op = staticmethod(corrections.lacking_op)
 
@@ -113,9 +115,12 @@ class TorchBackend(Backend):
             # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
             gc.collect(1)
             with torch.no_grad(), Scope():
-                return fn([keras.ops.convert_to_tensor(a, a.dtype.name) for a in arrays])
+                return fn(list(map(recording.as_tensor, arrays)))
 
         return run
+
+    def brief_program(self) -> Program:
+        return self.program(jit=False)
 
     def watch_batches(
         self, model: keras.Model, arguments: tuple[Any, ...]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kgrad._backend.interface import Flat, Tensor
 
-_READS = {
+READS = {
     getattr(torch.Tensor, name) for name in ("numpy", "__array__", "tolist", "item", "__float__")
 }
 
@@ -41,7 +41,7 @@ class HostReads(TorchFunctionMode):
         return self._reads
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READS and args[0].is_floating_point() and _excuses.depth == self._depth:
+        if function in READS and args[0].is_floating_point() and _excuses.depth == self._depth:
             self._reads.append(function)
         return function(*args, **(kwargs or {}))
 
@@ -61,7 +61,7 @@ class _Nudge(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         reached = any(id(leaf) in self._reached for leaf in keras.tree.flatten([args, kwargs]))
-        if function in _READS and reached and self._replay and args[0].is_floating_point():
+        if function in READS and reached and self._replay and args[0].is_floating_point():
             size, value = max(1e-4, 4 * torch.finfo(args[0].dtype).eps), args[0].detach()
             args = (value * (1 + size) if value.any() else value + size, *args[1:])
         result = function(*args, **(kwargs or {}))

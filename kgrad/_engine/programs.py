@@ -1,0 +1,44 @@
+"""Which program a kernel runs in: how far it is compiled, and from which run on."""
+
+import collections
+from collections.abc import Hashable
+
+import keras
+
+from kgrad._backend import native
+from kgrad._backend.interface import Program
+from kgrad._structure.layer_tree import all_layers, layer_sites
+
+
+def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program:
+    """With "auto" the back end chooses whether to use XLA, if all the layers allow it."""
+    if jit_compile != "auto":
+        return native.program(bool(jit_compile))
+    return native.program(None if all(layer.supports_jit for layer in all_layers(model)) else False)
+
+
+class Tiers:
+    """The programs for one pass through stock code.
+
+    The first few runs of a shape skip most of the compiling, which they would not repay.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
+        self._runs: collections.Counter[Hashable] = collections.Counter()
+        self._brief = self._lasting = program_for(model)
+        if not _has_loop(model):
+            self._brief, self._lasting = native.brief_program(), native.recorded(self._lasting)
+
+    def next_for(self, shape: Hashable, batches: int) -> Program:
+        """The program for one more run, in a query that has that many `batches`."""
+        self._runs[shape] += batches if batches > native.brief_runs else 1
+        return self.lasting_for(shape) or self._brief
+
+    def lasting_for(self, shape: Hashable) -> Program | None:
+        return self._lasting if self._runs[shape] > native.brief_runs else None
+
+
+def _has_loop(model: keras.Layer) -> bool:
+    """Whether a layer runs others over steps, or over the directions of a derivative."""
+    sites = layer_sites(model)
+    return any(s.repeated_by or hasattr(s.layer, "_kgrad_takes_derivatives") for s in sites)
