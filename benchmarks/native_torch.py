@@ -1,5 +1,6 @@
 """Hand-written torch. Functions take a list of weights first."""
 
+import keras
 import torch
 from torch.nn import functional
 
@@ -70,6 +71,27 @@ def probe_step(weights, x, y):
         return functional.cross_entropy(logits, y) + FACTOR * row.square().sum() / (2 * len(x))
 
     return descend(weights, x, loss)
+
+
+class Probed(keras.Model):
+    """`probe_step` with Keras's layers, loss and optimizer, and no log of the penalty."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net, self.built = net, True
+
+    def train_step(self, data):
+        x, y = data[0].detach().requires_grad_(), data[1]
+        logits = self.net(x, training=True)
+        probes = torch.randint_like(logits, 2) * 2 - 1
+        (row,) = torch.autograd.grad(logits, x, probes, create_graph=True)
+        loss = self.compute_loss(x, y, logits) + FACTOR * row.square().sum() / (2 * len(x))
+        weights = self.trainable_weights
+        gradients = torch.autograd.grad(loss, [weight.value for weight in weights])
+        with torch.no_grad():
+            self.optimizer.apply(gradients, weights)
+            self.metrics[0].update_state(loss)
+        return self.get_metrics_result()
 
 
 def hessian_trace(u, x):

@@ -80,6 +80,10 @@ def one_probe(count):
     field += [keras_steps("no penalty", net, net, CROSS_ENTROPY, tolerance=None)]
     if not WITH_PEERS:
         field += native_steps("by hand", native(), native().probe_step, tolerance=None)
+    if BACKEND == "torch":
+        twin = networks.mlp(count)
+        name, model = "by hand in a `train_step`", native().Probed(twin)
+        field += [keras_steps(name, model, twin, CROSS_ENTROPY, tolerance=None)]
     return field, drawer(net, 128, classes(count))
 
 

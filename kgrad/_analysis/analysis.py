@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from kgrad._analysis.cache import MISSING, ModelCache, cache_of, remembered
-from kgrad._analysis.graph import graph_layout, read_outputs
+from kgrad._analysis.graph import are_independent, graph_layout, read_outputs
 from kgrad._analysis.integers import data_dtypes, integers_used_as_numbers, warn_left_out
 from kgrad._analysis.probes import Probe, attempt, attempts, dry_run
 from kgrad._analysis.row_probe import probe_rows
@@ -24,7 +24,8 @@ from kgrad._analysis.samples import (
 )
 from kgrad._analysis.verdicts import Rows, Until, Verdict, strictest
 from kgrad._backend import native
-from kgrad._backend.keras_internals import Scope, outside_any_trace
+from kgrad._backend.keras_internals import outside_any_trace
+from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
@@ -221,7 +222,7 @@ def _analyse(
 
 def _examine(base: Analysis) -> Analysis:
     model, readings = base.model, read_outputs(base.model)
-    if readings and all(each.rows.value is Rows.INDEPENDENT for each in readings):
+    if readings and are_independent(readings):
         rows = [each.rows for each in readings]
         return base._replace(rows=rows, layout=graph_layout(model), is_read=True)
 

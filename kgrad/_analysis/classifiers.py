@@ -10,6 +10,7 @@ from keras import losses, tree
 
 from kgrad._analysis.analysis import Analysis
 from kgrad._analysis.cache import remembered
+from kgrad._core.structures import leaves_of
 from kgrad._core.types import LossLike, Structure
 from kgrad._structure.layer_tree import forward_model, unwrap
 from kgrad._structure.outputs import per_output
@@ -32,9 +33,9 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
         kind.__module__.startswith("keras_hub.") and kind.__name__.endswith("Classifier")
         for kind in type(inner).__mro__
     ):
-        return frozenset(range(len(tree.flatten(layout))))
+        return frozenset(range(len(leaves_of(layout))))
     loss = getattr(model, "loss", None) or getattr(inner, "loss", None)
-    if not any(map(_is_on_logits, tree.flatten(loss))):
+    if not any(map(_is_on_logits, leaves_of(loss))):
         return frozenset()
     return frozenset(
         at for at, each in enumerate(per_output(inner, layout, loss)) if _is_on_logits(each)
@@ -45,8 +46,8 @@ def binary_thresholds(model: keras.Layer, layout: Structure) -> tuple[float | No
     """For each output, the value that parts two classes, if a binary cross-entropy shows it."""
     inner = forward_model(task_of(unwrap(model)))
     loss = getattr(model, "loss", None) or getattr(inner, "loss", None)
-    if all(_threshold_of(each) is None for each in tree.flatten(loss)):
-        return (None,) * len(tree.flatten(layout))
+    if all(_threshold_of(each) is None for each in leaves_of(loss)):
+        return (None,) * len(leaves_of(layout))
     return tuple(map(_threshold_of, per_output(inner, layout, loss)))
 
 

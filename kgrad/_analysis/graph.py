@@ -106,7 +106,11 @@ def _keeps_rows(call: GraphCall) -> bool:
 def can_be_read(model: keras.Layer) -> bool:
     """Whether the graph shows that the rows of all outputs are independent."""
     outputs = read_outputs(model)
-    return outputs is not None and all(each.rows.value is Rows.INDEPENDENT for each in outputs)
+    return outputs is not None and are_independent(outputs)
+
+
+def are_independent(readings: Sequence[Reading]) -> bool:
+    return all(each.rows.value is Rows.INDEPENDENT for each in readings)
 
 
 def _is_known_own_layer(layer: keras.Layer) -> bool:

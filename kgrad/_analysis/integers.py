@@ -20,9 +20,9 @@ from keras import ops, tree
 from kgrad._analysis.probes import attempt, dry_run
 from kgrad._analysis.samples import stand_in_values
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
-from kgrad._core.structures import floats_of, is_list_of_numbers, replace_leaves
+from kgrad._core.structures import floats_of, is_leaf, is_list_of_numbers, replace_leaves
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._data.arrays import cast_inputs
@@ -57,6 +57,10 @@ def as_tensors(
     model: keras.Layer | None, x: Structure, *, differentiated: bool = True
 ) -> Structure:
     """`x` as tensors for `model`. Unless it is `differentiated`, only declared floats are cast."""
+
+    if is_leaf(x) and is_float(x) and ops.is_tensor(x):  # This is what each step of `fit` brings.
+        declarations(model, x)
+        return x
 
     def gather(value: Structure) -> np.ndarray | None:
         return np.asarray(value) if is_list_of_numbers(value) else None

@@ -10,7 +10,8 @@ from kgrad._analysis.samples import Draw, Values
 from kgrad._analysis.verdicts import Verdict
 from kgrad._backend import native
 from kgrad._backend.interface import WeightsInUseError
-from kgrad._backend.keras_internals import Scope, keeping_losses
+from kgrad._backend.keras_internals import keeping_losses
+from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running, tracing
 from kgrad._core.state import isolated, run_program

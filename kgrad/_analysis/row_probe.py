@@ -18,7 +18,7 @@ from kgrad._analysis.probes import Probe, attempt, attempts
 from kgrad._analysis.samples import Draw, Values, at_every_scale, draws
 from kgrad._analysis.verdicts import Rows, Verdict
 from kgrad._backend import Tensor
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import tracing
 from kgrad._core.structures import blank_like, float_positions, floats_of, map_present, widened

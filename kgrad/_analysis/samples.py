@@ -15,7 +15,7 @@ from keras import ops, tree
 
 from kgrad._analysis.verdicts import Until
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import stored_value
+from kgrad._backend.keras_scopes import stored_value
 from kgrad._core.structures import map_present
 from kgrad._core.tensors import dtype_of, is_float, kind_of
 from kgrad._core.types import Structure

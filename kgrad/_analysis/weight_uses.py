@@ -15,7 +15,7 @@ import keras
 from keras import layers, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.passes import Tap, tracing
 from kgrad._core.plain_layers import without_remat
 from kgrad._core.state import isolated

@@ -10,7 +10,7 @@ from keras import tree
 
 from kgrad._attributions.paths import MAX_HELD, Path
 from kgrad._attributions.sampling import Neighbourhood
-from kgrad._attributions.text import trimmed, trimmed_length, trims_padding
+from kgrad._attributions.text import SHORTEST, cut, trimmed_length, trims_padding, used_length
 from kgrad._core.structures import map_present
 from kgrad._core.types import Structure
 from kgrad._data.rows import join_rows, padded_to, resize_rows
@@ -24,6 +24,8 @@ from kgrad._structure.layer_tree import half_dtype
 _HELD_NUMBERS = 2**25
 # The last rounds have few rows left, so a batch has no more points than this for each row.
 _POINTS_PER_ROW = 4
+# Texts get a program of their own length if that spares them this many tokens of padding.
+_TOKENS_PER_PROGRAM = 32
 _ROUNDING = {None: 1e-6, "float16": 2e-3, "bfloat16": 2e-2}
 
 
@@ -59,8 +61,10 @@ def _groups(step: Step) -> Iterator[tuple[list[int], Step]]:
     masks, by_length = step.batch.x["padding_mask"], collections.defaultdict(list)
     for row in range(step.rows):
         by_length[trimmed_length(masks[row : row + 1])].append(row)
-    for rows in by_length.values():
-        x, baseline = trimmed((step.batch.x, step.batch.argument), masks[rows])
+    for length, rows in by_length.items():
+        used = max(used_length(masks[rows]), SHORTEST)
+        is_worth_it = len(rows) * (length - used) >= _TOKENS_PER_PROGRAM
+        x, baseline = cut((step.batch.x, step.batch.argument), used if is_worth_it else length)
         batch = _take(step.batch._replace(x=x, argument=baseline), rows)
         yield rows, step._replace(batch=Batch(*batch), rows=len(rows))
 

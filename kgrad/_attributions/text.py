@@ -27,7 +27,7 @@ from kgrad._structure.layer_tree import all_layers, forward_model
 from kgrad._structure.tasks import tokenizer_of
 
 #: The shortest length to which a batch of tokens is trimmed.
-_SHORTEST = 8
+SHORTEST = 8
 
 
 @remembered
@@ -155,26 +155,32 @@ def trims_padding(query: Query) -> bool:
         return False
     length = first["padding_mask"].shape[-1]
     lengths = {leaf.shape[1:] for leaf in tree.flatten(first)} | {spec.shape[:-1] for spec in specs}
-    return lengths == {(length,)} and length > _SHORTEST and _ignores_padding(query.function).value
+    return lengths == {(length,)} and length > SHORTEST and _ignores_padding(query.function).value
 
 
 def trimmed(arrays: Structure, padding_mask: np.ndarray) -> Structure:
     """The arrays without most of their padding."""
-    length = trimmed_length(padding_mask)
+    return cut(arrays, trimmed_length(padding_mask))
+
+
+def cut(arrays: Structure, length: int) -> Structure:
     return map_present(lambda leaf: leaf[:, :length], arrays)
 
 
 def trimmed_length(padding_mask: np.ndarray) -> int:
     """A power of two, since each length is a compilation."""
-    used = int(np.flatnonzero(padding_mask.any(axis=0)).max(initial=0)) + 1
-    return max(_SHORTEST, 2 ** (used - 1).bit_length())
+    return max(SHORTEST, 2 ** (used_length(padding_mask) - 1).bit_length())
+
+
+def used_length(padding_mask: np.ndarray) -> int:
+    return int(np.flatnonzero(padding_mask.any(axis=0)).max(initial=0)) + 1
 
 
 @remembered
 def _ignores_padding(function: ModelFunction) -> Verdict[bool]:
     def long_and_short(x: Structure) -> list[Structure]:
         mask = np.zeros_like(x["padding_mask"])
-        mask[:, : _SHORTEST - 1] = 1
+        mask[:, : SHORTEST - 1] = 1
         padded = {**x, "padding_mask": mask}
         return [padded, trimmed(padded, mask)]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 
 Tensor = Any
 FlatFunction = Callable[[list[Tensor]], tuple[list[Tensor], Any]]

@@ -153,7 +153,7 @@ def make_subject(subject: Any, inputs: Structure, reference: Any, training: bool
         outputs = floats_of(call(subject, x))
     if layer is not None:
         # This raises if the layer holds a framework's own variable.
-        rule_weights(layer)
+        rule_weights(layer, layer.variables)
     state = {id(v): v for v in (*getattr(layer, "variables", ()), *scope.reads.values())}
     weights = [v for v in state.values() if v.trainable and is_float(v)]
     positions, floats = float_positions(x), floats_of(x)

@@ -8,7 +8,8 @@ import keras
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
-from kgrad._backend.keras_internals import Scope, keeping_losses
+from kgrad._backend.keras_internals import keeping_losses
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.passes import running
 from kgrad._core.structures import leaves_of, map_present, replace_leaves
 from kgrad._core.types import Structure

@@ -11,9 +11,11 @@ from keras import ops
 from kgrad._backend import Tensor
 from kgrad._core.types import Structure
 
+_name_of = functools.cache(keras.backend.standardize_dtype)
+
 
 def dtype_of(tensor: Tensor) -> str:
-    return keras.backend.standardize_dtype(tensor.dtype)
+    return _name_of(tensor.dtype)
 
 
 def is_float(value: Structure) -> bool:

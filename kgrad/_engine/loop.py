@@ -9,7 +9,8 @@ import numpy as np
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
-from kgrad._backend.keras_internals import Scope, keeping_losses
+from kgrad._backend.keras_internals import keeping_losses
+from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running
 from kgrad._core.state import run_program
@@ -55,7 +56,7 @@ class Step(NamedTuple):
     #: The number of real rows. After them the batch may be padded.
     rows: int
     state: State = ()
-    #: How many batches its query is known to have.
+    #: For the first, how many batches its query is known to have.
     batches: int = 1
 
     @property
@@ -91,7 +92,7 @@ class Step(NamedTuple):
     def lasting_program(self, kernel: Kernel) -> Program | None:
         """The program for all later runs of a stock pass, if this shape has got to it."""
         tiers = self._tiers(kernel)
-        return tiers and tiers.lasting_for(self._shape)
+        return tiers.lasting_for(self._shape) if tiers else None
 
     def _program(self, kernel: Kernel) -> Program:
         if tiers := self._tiers(kernel):
@@ -144,7 +145,8 @@ def steps_of(
             part = (
                 batch if padded == rows else Batch(*(resize_rows(e, padded, done) for e in batch))
             )
-            step = Step(query, part, start + done, min(padded, rows - done), state, count or 1)
+            batches = count if count and not start + done else 1
+            step = Step(query, part, start + done, min(padded, rows - done), state, batches)
             yield step
             done += step.rows
             if state:

@@ -30,7 +30,7 @@ class Tiers:
             self._brief, self._lasting = native.brief_program(), native.recorded(self._lasting)
 
     def next_for(self, shape: Hashable, batches: int) -> Program:
-        """The program for one more run, in a query that has that many `batches`."""
+        """The program for one more run, with which that many `batches` begin."""
         self._runs[shape] += batches if batches > native.brief_runs else 1
         return self.lasting_for(shape) or self._brief
 

@@ -47,7 +47,7 @@ class _NotCompiledError(Exception):
 def repeated_gradient(question: Question, x: Data) -> np.ndarray | None:
     """The result, or `None` if the general path must find it."""
     key = _key(question, x)
-    cache = key and last_cache(question.model)
+    cache = last_cache(question.model) if key else None
     if not cache or (repeat := cache.programs.find(key)) is MISSING:
         return None
     arrays = [x.astype(repeat.dtype, copy=False)]

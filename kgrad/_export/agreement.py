@@ -12,7 +12,7 @@ from keras import ops
 
 from kgrad._analysis.probes import attempt
 from kgrad._backend import native
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.structures import to_tensors
 from kgrad._core.tensors import is_float
 from kgrad._export.joined import JoinedEndpoints

@@ -17,13 +17,13 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import (
     REGULARIZATION_LOSSES,
     LossTerm,
-    Scope,
     compiled_loss,
     compiled_loss_arguments,
     compiled_loss_terms,
     from_logits,
     shallow_copy,
 )
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.calling import trains_in_fit
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask

@@ -27,7 +27,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.plain_layers import unfused, without_remat
-from kgrad._core.structures import describe, floats_of, replace_leaves, widened
+from kgrad._core.structures import describe, floats_of, leaves_of, replace_leaves, widened
 from kgrad._core.taps import tapped
 from kgrad._core.tensors import as_matrix, at_least_float32, is_float, static_size
 from kgrad._core.types import Structure
@@ -135,7 +135,7 @@ class ModelFunction(NamedTuple):
         """Whether the graph shows that the target has a derivative in each float of the point."""
         sites, specs = self.sites(x), inputs.declarations(self.model, x)
         sources = [site.layer or specs[site.position or 0] for site in sites]
-        sources = sources or [spec for spec, leaf in zip(specs, tree.flatten(x)) if is_float(leaf)]
+        sources = sources or [spec for spec, leaf in zip(specs, leaves_of(x)) if is_float(leaf)]
         # The logits may lie before an inner layer, and a function may ignore its argument.
         is_plain = self.target.function is None and not (sites and self.selection.logits)
         if not (self.analysis.is_read and is_plain and sources):
@@ -235,14 +235,14 @@ class ModelFunction(NamedTuple):
         finder = HeadFinder(self.model)
         with self._plain_layers(), tapped(finder.taps):
             outputs = forward()
-        return ForwardPass(outputs, [finder.head_of(leaf) for leaf in tree.flatten(outputs)])
+        return ForwardPass(outputs, [finder.head_of(leaf) for leaf in leaves_of(outputs)])
 
     def pick(self, run: ForwardPass) -> tuple[Tensor, Head]:
         """The tensor that `output` and `logits` name, and its head."""
         if self._takes_all(len(run.heads)):
             return as_matrix([y for y in floats_of(run.outputs) if len(y.shape)]), Head("plain")
         position = self.output_position(run.outputs)
-        y, head = tree.flatten(run.outputs)[position], run.heads[position]
+        y, head = leaves_of(run.outputs)[position], run.heads[position]
         if not is_float(y) or not len(y.shape):
             raise ValueError(
                 "The output must be a float tensor with one row per example; choose another with "

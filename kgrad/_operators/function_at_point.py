@@ -13,7 +13,7 @@ from kgrad._analysis.analysis import analyse_tensors
 from kgrad._analysis.integers import as_tensors
 from kgrad._analysis.verdicts import Rows, require_own_rows, strictest
 from kgrad._backend import Tensor
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import running, tracing
 from kgrad._core.plain_layers import unfused

@@ -8,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native, steps
-from kgrad._backend.keras_internals import Scope, current_values, stored_value
+from kgrad._backend.keras_scopes import Scope, current_values, stored_value
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import tracing

@@ -112,7 +112,7 @@ class Call:
                     f"The float tensor `{name}` reached {self.owner} by keyword, where it would "
                     "get no gradient. Pass it by position and return its gradient from the rule."
                 )
-        if isinstance(self.function, types.FunctionType):
+        if self.is_foreign and isinstance(self.function, types.FunctionType):
             code, scope = self.function.__code__, self.function.__globals__
             captured = {name: scope[name] for name in code.co_names if name in scope}
             for name, cell in zip(code.co_freevars, self.function.__closure__ or ()):

@@ -16,11 +16,11 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.state import isolated
-from kgrad._core.structures import leaves_of, map_present, replace_leaves
+from kgrad._core.structures import distinct, leaves_of, map_present, replace_leaves
 from kgrad._core.taps import reopened
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
 from kgrad._core.types import Structure
@@ -170,13 +170,18 @@ def _forward(
                 "gradient. Pass it as a positional argument, or decorate a method of the layer "
                 "that owns it."
             )
-    state = {id(v): (v, native.read(v)) for v in [*variables, *scope.reads.values()]}
+    state = {id(v): (v, native.read(v)) for v in distinct([*variables, *scope.reads.values()])}
     noise.note_forward(scope)
     scope.replay()
     outputs = map_present(
         lambda leaf: native.read(leaf) if isinstance(leaf, keras.Variable) else leaf, outputs
     )
-    return outputs, rule, rule_weights(call.layer) if call.layer is not None else [], state
+    return (
+        outputs,
+        rule,
+        rule_weights(call.layer, variables) if call.layer is not None else [],
+        state,
+    )
 
 
 def _announce(call: Call, linear: bool, output: Tensor) -> None:

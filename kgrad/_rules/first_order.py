@@ -10,7 +10,7 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import FlatRule
-from kgrad._backend.keras_internals import Scope, current_values
+from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.tensors import is_inexact
 from kgrad._core.types import Rule, Structure

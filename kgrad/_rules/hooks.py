@@ -12,7 +12,8 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import NAME, Tensor, native
-from kgrad._backend.keras_internals import LOGITS, Scope
+from kgrad._backend.keras_internals import LOGITS
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import stopped
 from kgrad._core.passes import running

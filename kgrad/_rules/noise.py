@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope, is_seed_state
-from kgrad._core.state import frozen_randomness, isolated
+from kgrad._backend.keras_scopes import Scope, is_seed_state
+from kgrad._core.state import frozen_randomness
 
 # A seed's counter skips this far, past the draws that a rule has made.
 _STRIDE = 1021
@@ -34,7 +34,7 @@ class Noise:
     def replayed(self, state: Iterable[tuple[keras.Variable, Tensor]]) -> Iterator[None]:
         """Where the rule runs. `state` has the variables as they were before the forward pass."""
         kept = [pair for pair in state if not is_seed_state(pair[0]) or self._draws[id(pair[0])]]
-        with isolated(kept, self.randomness if self._repeats else contextlib.nullcontext) as scope:
+        with Scope(kept) as scope, self.randomness() if self._repeats else contextlib.nullcontext():
             # A weight that only the rule reads must also be the one that the forward pass had.
             scope.earlier = self._forward.original_scope
             yield

@@ -118,11 +118,12 @@ class Contract:
             gradient = native.read(gradient)
         if not hasattr(gradient, "shape") and not isinstance(gradient, int | float):
             raise self._error(f"must return a tensor or `None` for {name}", gradient)
-        if type(gradient) is not type(tensor) or gradient.dtype != tensor.dtype:
+        # A weight's value may be of a subclass, as torch's `Parameter` is.
+        if not isinstance(tensor, type(gradient)) or gradient.dtype != tensor.dtype:
             gradient = ops.convert_to_tensor(gradient, dtype_of(tensor))
         wanted, got = tuple(tensor.shape), tuple(gradient.shape)
         problem = f"The gradient rule of {self.owner} returned the wrong shape for {name}."
-        if not shapes_agree(wanted, got):
+        if wanted != got and not shapes_agree(wanted, got):
             raise ValueError(
                 f"{problem} A gradient has the shape of its tensor: check transposes, and sum over "
                 f"the axes that were broadcast. Expected shape: {wanted}. Received shape: {got}"

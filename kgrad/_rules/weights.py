@@ -23,9 +23,12 @@ _found: weakref.WeakKeyDictionary[keras.Layer, tuple[list[int], list[Weight]]]
 _found = weakref.WeakKeyDictionary()
 
 
-def rule_weights(layer: keras.Layer) -> list[Weight]:
-    """The layer's own float weights in `add_weight` order, then each sublayer's; each once."""
-    ids = [len(vars(layer)), *map(id, layer.variables)]
+def rule_weights(layer: keras.Layer, variables: list[keras.Variable]) -> list[Weight]:
+    """The layer's own float weights in `add_weight` order, then each sublayer's; each once.
+
+    `variables` is `layer.variables`, which Keras builds anew whenever it is read.
+    """
+    ids = [len(vars(layer)), *map(id, variables)]
     if layer not in _found or _found[layer][0] != ids:
         _found[layer] = ids, list({id(each.variable): each for each in _walk(layer, "")}.values())
     return _found[layer][1]

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from kgrad._backend import native
-from kgrad._backend.keras_internals import stored_value
+from kgrad._backend.keras_scopes import stored_value
 from kgrad._core.types import Config
 from kgrad._settings.arguments import require_number
 

@@ -14,7 +14,8 @@ from kgrad._analysis.probes import attempt
 from kgrad._analysis.sums import share_candidates, term_kinds
 from kgrad._analysis.verdicts import Rows
 from kgrad._backend import Tensor
-from kgrad._backend.keras_internals import Scope, compiled_loss, compiled_loss_terms
+from kgrad._backend.keras_internals import compiled_loss, compiled_loss_terms
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.masks import get_mask
 from kgrad._core.structures import distinct, present_leaves
 from kgrad._core.tensors import ramp

@@ -6,7 +6,7 @@ import keras
 from keras import tree
 
 from kgrad._backend import native
-from kgrad._core.structures import describe, leaf_names
+from kgrad._core.structures import describe, leaf_names, leaves_of
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Structure
 from kgrad._structure.layer_tree import forward_model, layer_sites, uses_dtype
@@ -23,7 +23,7 @@ def declared_inputs(model: Any) -> Structure:
 
 def declarations(model: Any, x: Structure) -> list[keras.KerasTensor | None]:
     """For each leaf of `x`, the `keras.Input` that it feeds, where the model declares any."""
-    declared, leaves = declared_inputs(model), tree.flatten(x)
+    declared, leaves = declared_inputs(model), leaves_of(x)
     if declared is None:
         return [None] * len(leaves)
     if isinstance(x, dict):
@@ -34,12 +34,12 @@ def declarations(model: Any, x: Structure) -> list[keras.KerasTensor | None]:
                 f"keys {list(by_name)}. Received keys: {list(x)}"
             )
         declared = {name: by_name.get(name) for name in x}
-    if len(tree.flatten(declared)) != len(leaves):
+    if len(leaves_of(declared)) != len(leaves):
         raise ValueError(
             f"Model '{model.name}' takes the input(s) {list(inputs_by_name(declared))}; pass one "
             f"array for each. Received: x={describe(x)}"
         )
-    return tree.flatten(declared)
+    return leaves_of(declared)
 
 
 def input_names(model: Any, x: Structure) -> list[str]:

@@ -17,7 +17,6 @@ _CUTTING = {
     "ZerosLike",
 }
 _PASSING = (LAYERS | ELEMENTWISE_OPS | AXIS_OPS | {"GetItem", "Matmul", "Transpose"}) - _CUTTING
-#: keras-hub's, in which every inner layer that runs leads on to the output.
 _ENCODERS = ("TransformerEncoder", "ViTEncoder")
 
 
@@ -39,19 +38,23 @@ def _walk(graph: Any, inputs: Sequence[bool], source: Any, calls: list[GraphCall
     live = {id(tensor) for tensor, flag in zip(graph.inputs, inputs) if flag and is_float(tensor)}
     for call in graph_steps(graph):
         inner = graph_of(call.operation)
-        if call.operation is source or _is_inside_encoder(source, call.operation):
+        if call.operation is source or _is_inside(source, call.operation):
             calls.append(call)
             flags = [True] * len(call.outputs)
-        elif inner is not None and len(inner.inputs) == len(call.inputs) == 1:
-            flags = _walk(inner, [id(call.inputs[0]) in live], source, calls)
+        elif inner is not None:
+            # Several arguments may come in any order, so then only a source inside is followed.
+            is_live = len(inner.inputs) == len(call.inputs) == 1 and id(call.inputs[0]) in live
+            flags = _walk(inner, [is_live] * len(inner.inputs), source, calls)
         else:
             flags = [_passes(call, live)] * len(call.outputs)
         live.update(id(y) for y, flag in zip(call.outputs, flags) if flag and is_float(y))
     return [id(tensor) in live for tensor in graph.outputs]
 
 
-def _is_inside_encoder(source: Any, operation: keras.Operation) -> bool:
-    return hub_name(operation) in _ENCODERS and any(source is e for e in all_layers(operation))
+def _is_inside(source: Any, operation: keras.Operation) -> bool:
+    """In these layers of keras-hub, every inner layer that runs leads on to the output."""
+    is_known = hub_name(operation) in (*_ENCODERS, "TokenAndPositionEmbedding")
+    return is_known and any(source is layer for layer in all_layers(operation))
 
 
 def _passes(call: GraphCall, live: Collection[int]) -> bool:

@@ -19,7 +19,7 @@ from kgrad._analysis.weight_uses import (
     visiting,
 )
 from kgrad._backend import Tensor
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import distinct
 from kgrad._core.tensors import sum_rows

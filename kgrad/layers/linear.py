@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import NAME, Tensor, native
 from kgrad._core.taps import is_replaced, untapped
+from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Config, Rule, Shape
 from kgrad._rules.decorator import custom_gradient
 from kgrad._settings.arguments import require_count
@@ -113,20 +114,21 @@ class Linear(LowRankAdaptable):
 
     @custom_gradient
     def affine(self, inputs: Tensor) -> tuple[Tensor, Rule]:
-        outputs = ops.matmul(inputs, self.kernel)
+        outputs = _product(inputs, _read(self.kernel))
         if self.use_bias:
-            outputs = ops.add(outputs, self.bias)
+            bias = _read(self.bias)
+            outputs = outputs + bias if _are_float32(outputs, bias) else ops.add(outputs, bias)
         is_input_needed = native.is_recorded(inputs)
 
         def grad(upstream: Tensor) -> tuple[Tensor | None, dict[str, Tensor]]:
             # Each input reaches the outputs through its row of the kernel.
             input_grad = None
             if is_input_needed:
-                input_grad = ops.matmul(upstream, ops.transpose(self.kernel))
+                input_grad = _product(upstream, _transposed(_read(self.kernel)))
 
             # A weight serves every example and position, so its gradient sums over all of them.
             input_rows, upstream_rows = _as_rows(inputs), _as_rows(upstream)
-            weight_grads = {"kernel": ops.matmul(ops.transpose(input_rows), upstream_rows)}
+            weight_grads = {"kernel": _product(_transposed(input_rows), upstream_rows)}
             if self.lora_enabled:
                 weight_grads |= self._lora_gradients(weight_grads["kernel"])
             if self.use_bias:
@@ -162,5 +164,22 @@ class Linear(LowRankAdaptable):
         }
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right if _are_float32(left, right) else ops.matmul(left, right)
+
+
+def _are_float32(left: Tensor, right: Tensor) -> bool:
+    """An operator then gives what Keras's op does, without its slow settling of dtypes."""
+    return left.dtype == right.dtype and dtype_of(left) == "float32"
+
+
+def _read(weight: Tensor) -> Tensor:
+    return weight.value if isinstance(weight, keras.Variable) else weight
+
+
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if len(tensor.shape) == 2 else ops.reshape(tensor, (-1, tensor.shape[-1]))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.T if NAME == "torch" else ops.transpose(matrix)  # There each op's Python counts.

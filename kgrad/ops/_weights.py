@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import current_values
+from kgrad._backend.keras_scopes import current_values
 from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.passes import running
 from kgrad._core.plain_layers import unfused

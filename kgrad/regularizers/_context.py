@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from kgrad._analysis.verdicts import require_own_rows
 from kgrad._backend import Tensor, native, steps
-from kgrad._backend.keras_internals import Scope, current_values
+from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, stopped
@@ -19,6 +19,7 @@ from kgrad._core.structures import (
     float_positions,
     floats_of,
     leaf_names,
+    leaves_of,
     match_leaves,
     replace_leaves,
 )
@@ -55,7 +56,7 @@ class Context:
     ) -> None:
         self._shared, self._function, self._loss, self._weights = shared, function, loss, weights
         position = None if function.wrt is None else function.input_position(shared.x)
-        self.inputs = shared.point if position is None else tree.flatten(shared.point)[position]
+        self.inputs = shared.point if position is None else leaves_of(shared.point)[position]
         floats = float_positions(shared.point)
         #: Which raw gradients are this penalty's.
         self._mine = [index for index, at in enumerate(floats) if position in (None, at)]
@@ -107,7 +108,7 @@ class Context:
         given = match_leaves("inputs", inputs, self.inputs, "`context.inputs`")
         leaves = [
             _in_place_of(old, new) if is_float(old) else old
-            for old, new in zip(tree.flatten(self.inputs), given)
+            for old, new in zip(leaves_of(self.inputs), given)
         ]
         with self._function.analysis.inferring(), isolated(self._shared.state), restoring_losses():
             _, run = self._function.open(self._shared.x, False, known=self.inputs)
@@ -120,7 +121,7 @@ class Context:
         y, head = self._function.pick(self._shared.run)
         position = self._function.output_position(self._shared.run.outputs)
         weigh = functools.partial(
-            self._weights.scale, y, get_mask(tree.flatten(self._shared.run.outputs)[position])
+            self._weights.scale, y, get_mask(leaves_of(self._shared.run.outputs)[position])
         )
         if target.kind == "default":
             return y, lambda upstream: [(y, weigh(upstream))]
@@ -251,7 +252,7 @@ def require_one_per_example(values: Structure, context: Context, owner: str) -> 
 
 def input_gradients(context: Context) -> dict[str, Tensor]:
     """The gradient by name, for each leaf of `inputs` that has one."""
-    leaves = tree.flatten(context.gradient())
+    leaves = leaves_of(context.gradient())
     names = context._function.point_names(context._shared.x)
     names = names if len(names) == len(leaves) else leaf_names(context.inputs, names[0])
     return {name: leaf for name, leaf in zip(names, leaves) if leaf is not None}

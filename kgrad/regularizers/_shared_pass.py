@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from keras import ops, tree
+from keras import ops
 
 from kgrad._analysis.verdicts import Head
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import own_weights
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import tracing
-from kgrad._core.structures import float_positions, floats_of
+from kgrad._core.structures import float_positions, floats_of, leaves_of
 from kgrad._core.tensors import as_matrix, flat_matmul, is_float
 from kgrad._core.types import Structure
 from kgrad._function.model_function import ForwardPass, ModelFunction
@@ -86,7 +86,7 @@ class SharedPass:
     def pull(self, pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """Pull back `(tensor of run, upstream)` pairs to raw gradients."""
         upstreams: list[Tensor | None] = [None] * len(self._linearized.outputs)
-        leaves = [leaf for leaf in tree.flatten(self._linearized.y) if is_float(leaf)]
+        leaves = [leaf for leaf in leaves_of(self._linearized.y) if is_float(leaf)]
         for tensor, upstream in pairs:
             at = next(position for position, leaf in enumerate(leaves) if leaf is tensor)
             upstreams[at] = upstream if upstreams[at] is None else upstreams[at] + upstream

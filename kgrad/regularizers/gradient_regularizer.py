@@ -11,7 +11,7 @@ from keras import ops
 from kgrad._analysis.analysis import warn_of_integers_left_out
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_internals import Scope, is_seed_state
+from kgrad._backend.keras_scopes import Scope, is_seed_state
 from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.state import on_the_side
 from kgrad._core.structures import describe

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native, steps
-from kgrad._backend.keras_internals import in_stateless_scope
+from kgrad._backend.keras_scopes import in_stateless_scope
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.passes import running
 from kgrad._core.structures import map_present, replace_leaves

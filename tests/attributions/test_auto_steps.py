@@ -7,7 +7,8 @@ from keras import layers, ops
 
 import kgrad
 from kgrad._attributions import adaptive, paths
-from tests.helpers.assertions import close
+from tests.helpers.assertions import close, to_numpy
+from tests.helpers.autodiff import native_integrated_gradients
 from tests.helpers.data import normal
 
 pytestmark = pytest.mark.filterwarnings("error:In .* rows the integrated")
@@ -82,7 +83,8 @@ def test_fixed_steps_report_their_number_and_point_to_auto():
 
 def test_a_trained_classifier_with_ids_and_numbers_in_any_batches():
     ids, numbers = keras.Input((3,), dtype="int32", name="ids"), keras.Input((2,), name="numbers")
-    words = layers.Flatten()(layers.Embedding(5, 4, "he_normal", name="embed")(ids))
+    embedded = layers.Embedding(5, 4, "he_normal", name="embed")(ids)
+    words = layers.Flatten()(embedded)
     hidden = layers.Dense(6, "tanh")(layers.Concatenate()([words, 5 * numbers]))
     model = keras.Model({"ids": ids, "numbers": numbers}, layers.Dense(3, "softmax")(hidden))
     x = {"ids": np.random.default_rng(0).integers(1, 5, size=(7, 3)), "numbers": normal(7, 2)}
@@ -90,13 +92,22 @@ def test_a_trained_classifier_with_ids_and_numbers_in_any_batches():
     model.fit(x, np.arange(7) % 3, epochs=5, verbose=0)
     start = {"ids": np.zeros(3, int), "numbers": np.ones(2)}
     options = {"wrt": ["embed", "numbers"], "baseline_input": start}
-    expected = kgrad.integrated_gradients(model, x, steps=400, **options)
+    table, rest = (
+        to_numpy(model.get_layer("embed").embeddings),
+        keras.Model([embedded, numbers], model.output),
+    )
+    classes = np.eye(3)[model.predict(x, verbose=0).argmax(1)]
+    ends = [table[x["ids"]], x["numbers"]]
+    shares = native_integrated_gradients(
+        rest, [table[start["ids"]], start["numbers"]], ends, classes
+    )
+    expected = dict(zip(options["wrt"], shares))
     stream = ({name: value[at : at + 4] for name, value in x.items()} for at in (0, 4))
     for data, size in ((x, None), (x, 3), (stream, None)):
         found = kgrad.integrated_gradients(
             model, data, steps="auto", tolerance=1e-3, batch_size=size, **options
         )
-        close(found.values, expected.values, atol=1e-3)
+        close(found.values, expected, atol=1e-3)
 
 
 def test_rows_keep_their_place_in_a_model_that_takes_one_batch_size():

@@ -1,4 +1,4 @@
-"""Pins the undocumented Keras behaviour in `kgrad/_backend/keras_internals.py`.
+"""Pins the undocumented Keras behaviour in `keras_internals.py` and `keras_scopes.py`.
 
 The wrapping of `train_function` is pinned by `test_input_gradient.py`, and shared objects in saved
 files by `test_derivatives_layer.py`.
@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 from kgrad._backend import keras_internals as internals
+from kgrad._backend import keras_scopes as scopes
 from kgrad._core.masks import get_mask, with_mask
 from tests.helpers.assertions import close
 
@@ -17,21 +18,21 @@ from tests.helpers.assertions import close
 def test_scopes_nest_record_and_replay():
     outer, inner = keras.Variable(1.0), keras.Variable(2.0)
     with keras.StatelessScope([(outer, 10.0)]) as enclosing:
-        with internals.Scope([(inner, ops.cast(20.0, "float16"))]) as scope:
+        with scopes.Scope([(inner, ops.cast(20.0, "float16"))]) as scope:
             assert keras.backend.standardize_dtype(inner.value.dtype) == "float16"
             outer.assign(outer + 1)
         assert list(scope.reads) == [id(inner), id(outer)]
         close(outer.value, 10)
         scope.replay()
-        assert internals.scoped_value(inner) == (True, None)
+        assert scopes.scoped_value(inner) == (True, None)
     close([enclosing.get_current_value(outer), outer.numpy()], [11, 1])
-    assert internals.scoped_value(inner) == (False, None)
-    close(internals.stored_value(inner), 2)
+    assert scopes.scoped_value(inner) == (False, None)
+    close(scopes.stored_value(inner), 2)
 
 
 def test_a_replayed_loss_returns_to_its_layer():
     layer = layers.ActivityRegularization(l1=1.0)
-    with internals.Scope() as scope:
+    with scopes.Scope() as scope:
         layer(np.ones((1, 3)))
     assert not layer.losses
     scope.replay()

@@ -106,3 +106,15 @@ def test_xla_waits_until_the_runs_have_repaid_it(choices, monkeypatch):
         close(kgrad.gradient(model, x), native_gradient(model, x))
         counts.append(compilers.count(True))
     assert counts == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_a_query_multiplies_all_sequences_by_a_kernel_at_once(monkeypatch, jit_compile):
+    from tensorflow.python.ops import gen_math_ops
+
+    x = keras.Input((4, 6))
+    model = keras.Model(x, layers.EinsumDense("abc,cde->abde", (4, 2, 5), "tanh")(x))
+    data, upstream = normal(3, 4, 6), normal(3, 4, 2, 5)
+    expected = native_gradient(model, data, upstream)
+    monkeypatch.setattr(gen_math_ops, "batch_mat_mul_v2", None)
+    close(kgrad.gradient(model, data, upstream=upstream, jit_compile=jit_compile), expected)

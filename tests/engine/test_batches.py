@@ -65,15 +65,15 @@ def test_a_declared_batch_size_binds_only_where_it_must():
 @pytest.mark.parametrize(
     "wrap", [lambda x: x, lambda x: (x[i : i + 1000] for i in range(0, len(x), 1000))]
 )
-def test_working_memory_does_not_grow_with_the_rows(wrap):
+def test_working_memory_does_not_grow_with_the_rows(wrap, compiled_at_once):
     model, peaks = mlp(), []
-    for count in (20_000, 20_000, 200_000):
+    for count in (200_000, 20_000, 20_000, 200_000):  # The first two compile.
         x = np.ones((count, 3), "float64")
         tracemalloc.start()
         result = kgrad.gradient(model, wrap(x))
         peaks.append(tracemalloc.get_traced_memory()[1] - result.nbytes)
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 300_000  # One more copy of the result would be 2,400,000.
+    assert peaks[3] < peaks[2] + 300_000  # One more copy of the result would be 2,400,000.
 
 
 def test_the_progress_bar_waits_for_long_work(capsys, monkeypatch):

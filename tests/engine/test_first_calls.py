@@ -6,8 +6,10 @@ import pytest
 from keras import layers, ops
 
 import kgrad
+from kgrad._analysis.analysis import analyse_data
+from kgrad._analysis.shapes_only import shapes_only
 from kgrad._backend import native
-from kgrad._engine import loop
+from kgrad._engine import loop, programs
 from kgrad._structure import paths
 from tests.helpers.assertions import close
 from tests.helpers.autodiff import native_gradient
@@ -17,11 +19,22 @@ from tests.helpers.runtime import BACKEND
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The programs that were made to be compiled in full."""
-    made, make = [], loop.program_for
-    monkeypatch.setattr(loop, "BRIEF_RUNS", 4)
-    monkeypatch.setattr(loop, "program_for", lambda *given: made.append(given) or make(*given))
-    return made
+    """The programs that were compiled in full, or on torch recorded, and have run."""
+    used, make = [], programs.program_for
+    monkeypatch.setattr(native, "brief_runs", 4)
+
+    def noting(program):
+        def run(*given):
+            if program not in used:
+                used.append(program)
+            return program(*given)
+
+        return run
+
+    recorded = native.recorded
+    monkeypatch.setattr(native, "recorded", lambda program: noting(recorded(program)))
+    monkeypatch.setattr(loop, "program_for", lambda *given: noting(make(*given)))
+    return used
 
 
 def cnn():
@@ -39,7 +52,6 @@ QUESTIONS = {
 }
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="Nothing is compiled there")
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_a_question_is_compiled_once_it_is_repeated_and_its_answer_stays(compilations, name):
     model, x = cnn(), normal(3, 4, 5, 2)
@@ -76,9 +88,54 @@ def test_texts_of_twenty_lengths_are_not_compiled(compilations):
 def test_what_is_compiled_at_once(compilations, ask, monkeypatch):
     model, brief = cnn(), []
     model.compile("sgd", "mse")
-    monkeypatch.setattr(loop, "_has_loop", brief.append)
+    monkeypatch.setattr(programs.Tiers, "next_for", _noting_brief(programs.Tiers.next_for, brief))
     ask(model, normal(6, 4, 5, 2))
     assert len(compilations) == 1 and not brief
+
+
+def _noting_brief(next_for, brief):
+    def noting(tiers, shape, batches):
+        program = next_for(tiers, shape, batches)
+        brief.extend([shape] * (tiers.lasting_for(shape) is None))
+        return program
+
+    return noting
+
+
+SKIPPED = [
+    (layers.Dense(3, "gelu"), (4, 5)),
+    (layers.EinsumDense("abc,cde->abde", (None, 2, 3)), (4, 5)),
+    (layers.EinsumDense("...x,xy->...y", 3), (2, 4, 5)),
+    (layers.Conv1D(2, 3, padding="causal", dilation_rate=2), (7, 3)),
+    (layers.Conv2D(4, (2, 3), strides=(2, 1), groups=2), (7, 6, 2)),
+    (layers.DepthwiseConv2D(2, 2, "same", depth_multiplier=3), (7, 6, 2)),
+    (layers.SeparableConv1D(4, 3, 2), (8, 3)),
+    (layers.MaxPooling2D(3, 2, "same"), (7, 6, 2)),
+    (layers.AveragePooling1D(3, 2), (8, 3)),
+    (layers.ZeroPadding2D(((1, 0), (2, 3))), (3, 4, 2)),
+    (layers.BatchNormalization(dtype="mixed_float16"), (4, 5)),
+    (layers.LayerNormalization(), (4, 5)),
+    (layers.ReLU(), (4, 5)),
+]
+
+
+@pytest.mark.parametrize("layer, shape", SKIPPED, ids=[each.name for each, _ in SKIPPED])
+def test_a_dry_run_skips_the_arithmetic_of_a_layer_and_keeps_its_shape(layer, shape):
+    model, x = keras.Sequential([keras.Input(shape), layer]), normal(2, *shape)
+    real = model(x)
+    with shapes_only(analyse_data(model, x)):
+        dry = model(x)
+    assert (dry.shape, dry.dtype) == (real.shape, real.dtype)
+    assert ops.any(real != 0) and not ops.any(dry != 0)
+
+
+def test_the_output_of_an_inner_model_with_two_inputs_is_reached_only_from_inside():
+    first, second, a, b = (keras.Input((3,), name=name) for name in ("first", "second", *"ab"))
+    inner, lost = layers.Dense(3), layers.Dense(3)
+    tower = keras.Model({"a": a, "b": b}, inner(a) + ops.stop_gradient(lost(b)))
+    model = keras.Model([first, second], tower({"b": first, "a": second}))
+    reached = [paths.outputs_reached(model, source) for source in (inner, lost, first)]
+    assert reached == [[True], [False], [False]]
 
 
 def test_a_stock_model_is_pulled_back_only_for_its_answer(monkeypatch):

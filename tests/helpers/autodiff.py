@@ -120,3 +120,18 @@ def plain_attention():
         return scores.softmax(-1) @ value
 
     return mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)
+
+
+def native_integrated_gradients(f, begins, ends, upstream, steps=128):
+    """For each of the list of arrays `ends`, its shares in `sum(upstream * f(ends))`."""
+    nodes, weights = np.polynomial.legendre.leggauss(steps)
+    moves = [end - begin for begin, end in zip(begins, ends)]
+    path = [
+        np.concatenate([begin + (node + 1) / 2 * move for node in nodes]).astype("float32")
+        for begin, move in zip(begins, moves)
+    ]
+    gradients = native_gradient(f, path, np.tile(upstream, (steps, 1)).astype("float32"))
+    return [
+        move * np.tensordot(weights / 2, ops.convert_to_numpy(g).reshape(steps, *move.shape), 1)
+        for move, g in zip(moves, gradients)
+    ]

@@ -9,9 +9,11 @@ from keras import ops
 
 import kgrad
 from kgrad._structure.layer_tree import all_layers
+from kgrad._structure.paths import outputs_reached
 from tests.helpers.assertions import close, to_numpy
 from tests.helpers.autodiff import (
     native_gradient,
+    native_integrated_gradients,
     native_weight_gradients,
     plain_attention,
     sgd_step,
@@ -277,9 +279,31 @@ def test_trainers_step_as_the_task_does(make, x, wrt):
     assert "adversarial" in logs
 
 
-def test_texts_of_several_lengths_to_a_tolerance():
-    task, texts = bert(), [*TEXTS, "a fine film " * 4, "film"]
+def test_texts_of_several_lengths_to_a_tolerance(monkeypatch):
+    # The six of ten tokens are cut to just that length, and the others to a power of two.
+    task, texts = bert(), [*TEXTS, *["a film " * 4] * 6, "film", "a fine film " * 6]
     found = kgrad.integrated_gradients(task, texts, steps="auto", tolerance=1e-3)
-    expected = kgrad.integrated_gradients(task, texts, steps=256)
-    close(found.values, expected.values, atol=5e-3 * np.abs(expected.scores).max())
-    assert found.tokens == expected.tokens
+    tokens, embedding = to_numpy(task.preprocessor(texts)), task.backbone.token_embedding
+    ids, table = tokens["token_ids"], to_numpy(embedding.embeddings)
+    classes = np.eye(3)[task.predict(texts, verbose=0).argmax(1)]
+
+    def of_embedded(embedded):
+        monkeypatch.setitem(vars(embedding), "call", lambda _: embedded[0])
+        return task({name: np.tile(leaf, (128, 1)) for name, leaf in tokens.items()})
+
+    blank = table[np.where(np.isin(ids, [2, 3]), ids, 0)]
+    (expected,) = native_integrated_gradients(of_embedded, [blank], [table[ids]], classes)
+    close(found.values, expected, atol=5e-3 * np.abs(expected.sum(-1)).max())
+    assert found.tokens[-2][:4] == ["[CLS]", "film", "[SEP]", "[PAD]"]
+
+
+@pytest.mark.parametrize(("make", "raw"), [(vit, PHOTOS * 1.0), (bert, TEXTS)])
+def test_the_inner_layers_of_an_encoder_do_reach_its_output(make, raw):
+    task = make()
+    x = to_numpy(task.preprocessor(raw))
+    layers = [each for each in all_layers(task) if each.weights and outputs_reached(task, each)[0]]
+    assert any(isinstance(layer, keras.layers.EinsumDense) for layer in layers)
+    with plain_attention():
+        gradients = native_weight_gradients(task, lambda: task(x)[0, 1])
+    moved = {id(w) for w, g in zip(task.trainable_weights, gradients) if to_numpy(g).any()}
+    assert all(moved.intersection(map(id, layer.weights)) for layer in layers)

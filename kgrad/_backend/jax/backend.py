@@ -29,10 +29,9 @@ from kgrad._backend.interface import (
 from kgrad._backend.jax import dataflow
 from kgrad._backend.jax.corrections import corrections, lacking_op
 from kgrad._backend.jax.stepping import STEPPING
-from kgrad._backend.keras_internals import (
-    STACKS_STEPS,
+from kgrad._backend.keras_internals import STACKS_STEPS, float64_is_honoured
+from kgrad._backend.keras_scopes import (
     Scope,
-    float64_is_honoured,
     in_discovery,
     in_stateless_scope,
     in_symbolic_scope,

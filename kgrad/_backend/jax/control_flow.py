@@ -7,7 +7,7 @@ import jax
 import keras
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_internals import Scope, current_values
+from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._backend.shared_setting import Patches
 
 Values = list[Tensor]

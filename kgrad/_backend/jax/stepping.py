@@ -13,7 +13,7 @@ import keras
 
 from kgrad._backend.interface import Tensor, WeightsInUseError
 from kgrad._backend.jax.control_flow import with_assignments
-from kgrad._backend.keras_internals import Scope, stored_value
+from kgrad._backend.keras_scopes import Scope, stored_value
 from kgrad._backend.keras_training import (
     carried,
     deferring_variables,
@@ -56,13 +56,12 @@ class JaxStepping(Stepping):
         variables = list(itertools.chain(*groups))
         with Scope(zip(variables, itertools.chain(*state))) as scope, with_assignments.applied():
             logs = step(data)
+        if self.traces_steps(model):
+            _require_carried(scope, variables)
         known = set(map(id, variables))
-        if strays := [each for each in scope.used if id(each) not in known]:
-            if self.traces_steps(model):
-                raise _not_carried(strays)
-            for variable, value in zip(scope.assigned, scope.effects()[0]):
-                if id(variable) not in known:
-                    variable.assign(value)
+        for variable, value in zip(scope.assigned, scope.effects()[0]):
+            if id(variable) not in known:
+                variable.assign(value)
         return logs, tuple(map(scope.values_of, groups))
 
     def guarded(
@@ -125,9 +124,7 @@ class _Compiled:
         variables = self._variables or []
         with Scope(zip(variables, values)) as scope:
             result = self._fn(tensors)
-        known = set(map(id, variables))
-        if strays := [each for each in scope.used if id(each) not in known]:
-            raise _not_carried(strays)
+        _require_carried(scope, variables)
         self._assigned = scope.assigned
         return result, scope.effects()[0]
 
@@ -136,12 +133,14 @@ def _with_assignments(fn: Callable[[list[Tensor]], Any]) -> Callable[[list[Tenso
     return with_assignments.applied()(fn)
 
 
-def _not_carried(variables: list[keras.Variable]) -> ValueError:
-    return ValueError(
-        f"The step uses the variables {[variable.path for variable in variables[:5]]}, which it "
-        "did not use when kgrad first traced it, so JAX would freeze them. Create them once, "
-        "outside the step. In a `Trainer`, make them or their layer an attribute."
-    )
+def _require_carried(scope: Scope, variables: list[keras.Variable]) -> None:
+    known = set(map(id, variables))
+    if strays := [each.path for each in scope.used if id(each) not in known]:
+        raise ValueError(
+            f"The step uses the variables {strays[:5]}, which it did not use when kgrad first "
+            "traced it, so JAX would freeze them. Create them once, outside the step. In a "
+            "`Trainer`, make them or their layer an attribute."
+        )
 
 
 def _unshared(state: Any) -> Any:

@@ -21,9 +21,9 @@ from kgrad._backend.interface import (
     Pullback,
     Tensor,
 )
-from kgrad._backend.keras_internals import Scope, current_values
+from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, xla
+from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, products, xla
 
 
 class TensorFlowBackend(Backend):
@@ -107,7 +107,7 @@ class TensorFlowBackend(Backend):
 
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
             def stateless(*tensors: Tensor) -> Any:
-                with Scope():
+                with Scope(), products.flattened.applied():
                     return fn(list(tensors))
 
             tensors = list(map(_as_tensor, arrays))
@@ -123,6 +123,9 @@ class TensorFlowBackend(Backend):
             return graphs[key](*tensors)
 
         return run
+
+    def brief_program(self) -> Program:
+        return products.flattened.applied()(self.eager_program())
 
     def watch_batches(
         self, model: keras.Model, arguments: tuple[Any, ...]

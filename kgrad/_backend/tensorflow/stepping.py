@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_internals import scoped_value
+from kgrad._backend.keras_scopes import scoped_value
 from kgrad._backend.keras_training import REPLICA_SCALING, REPLICA_SUM, batch_specs
 from kgrad._backend.shared_setting import Patches, replaced, shared
 from kgrad._backend.stepping import Stepping

@@ -24,7 +24,7 @@ from kgrad._backend.interface import (
     Tensor,
     WeightsInUseError,
 )
-from kgrad._backend.keras_internals import Scope, stored_value
+from kgrad._backend.keras_scopes import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.torch import corrections, dataflow, identity, randomness, recording
 

@@ -24,7 +24,7 @@ from kgrad._backend.interface import Tensor
 from kgrad._backend.missing import missing_derivative
 from kgrad._backend.shared_setting import Patches, replaced, shared
 from kgrad._backend.torch.foreign_rules import followed
-from kgrad._backend.torch.identity import Identity, attach, limited
+from kgrad._backend.torch.identity import Identity, PlainIdentity, attach, limited
 
 # Keras masks a score by adding a number below this one, beside which the score is lost.
 _MASKED = -1e30
@@ -155,7 +155,7 @@ def _scatter_reduce(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tens
 
 
 def _apply(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
-    is_foreign = issubclass(kind, torch.autograd.Function) and kind is not Identity
+    is_foreign = issubclass(kind, torch.autograd.Function) and kind not in (Identity, PlainIdentity)
     if is_foreign and _thread.is_repeated and torch.is_grad_enabled():
         return followed(original, kind, *args, **kwargs)
     return original(kind, *args, **kwargs)

@@ -33,11 +33,24 @@ class Identity(torch.autograd.Function):
 vars(Identity.forward)["__signature__"] = inspect.signature(Identity.forward)
 
 
+class PlainIdentity(torch.autograd.Function):
+    """The same in torch's older form, which is called faster but cannot serve `torch.func`."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = Identity.forward(*inputs)
+        Identity.setup_context(context, inputs, output)
+        return output
+
+    backward = staticmethod(Identity.backward)
+
+
 def attach(
     primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
 ) -> list[Tensor]:
     detached = [output.detach() for output in outputs]
-    return list(Identity.apply(rule, len(primals), kept_from, *primals, *detached))
+    kind = Identity if torch._C._are_functorch_transforms_active() else PlainIdentity
+    return list(kind.apply(rule, len(primals), kept_from, *primals, *detached))
 
 
 def limited(

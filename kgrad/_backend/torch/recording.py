@@ -10,15 +10,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from kgrad._backend.interface import Program, Tensor
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.torch.dataflow import READS
 
 # While it traces, `make_fx` replaces methods of `torch.nn.Module` for the whole process.
 _lock = threading.RLock()
 
 
-def recorded(eager: Program) -> Program:
-    """A program that leaves to `eager` whatever cannot be recorded, and every error."""
+def recorded(program: Program) -> Program:
+    """A program that leaves to the eager `program` whatever cannot be recorded, and every error."""
     graphs: dict[Hashable, Callable[..., Any] | None] = {}
 
     def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
@@ -26,7 +26,7 @@ def recorded(eager: Program) -> Program:
         tensors = [as_tensor(array).contiguous() for array in arrays]
         values, device = [variable.value for variable in variables], tensors[0].device
         if torch.is_autocast_enabled(device.type):
-            return eager(fn, variables, arrays)
+            return program(fn, variables, arrays)
         key = device, *((tensor.shape, tensor.dtype) for tensor in tensors)
         try:
             with torch.no_grad():
@@ -36,7 +36,7 @@ def recorded(eager: Program) -> Program:
                     return graph(*values, *tensors)
         except (IndexError, RuntimeError):
             graphs.setdefault(key, None)
-        return eager(fn, variables, arrays)
+        return program(fn, variables, arrays)
 
     return run
 

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_internals import current_values, stored_value
+from kgrad._backend.keras_scopes import current_values, stored_value
 from kgrad._backend.shared_setting import Patches
 from kgrad._backend.stepping import Stepping
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_internals import Scope
+from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.tensorflow import internals
 from kgrad._export.lowering import elementwise, shaping, windows
 from kgrad._export.lowering.building import MIN_WEIGHT_SIZE, Builder, Node
