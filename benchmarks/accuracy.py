@@ -22,26 +22,26 @@ from examples.pretrained import text
 
 CONVERGED, COUNTS = 320, (8, 12, 16, 24, 32, 40, 50, 64, 80, 100, 120, 140, 170, 200, 240)
 REVIEWS = [
-    "a fine film, though a little slow",
-    "the cast is wasted on a dull script",
-    "i laughed from start to finish",
-    "not as bad as i had feared",
-    "a tedious mess",
-    "simply wonderful",
-    "the music is lovely, but the story goes nowhere",
-    "it tries hard and fails at nearly everything",
-    "a warm and clever look at growing old",
-    "two hours that i will never get back",
-    "the ending almost saves it",
-    "nobody will be bored by this one",
-    "the jokes are stale and the acting is worse",
-    "an honest, moving picture with a brilliant lead",
-    "i wanted to like it more than i did",
-    "it is neither funny nor frightening",
-    "the best thing that she has made in years",
-    "pretty to look at and easy to forget",
-    "the first half drags, and then it takes off",
-    "a small story, told with great care",
+    "a gripping tale with a weak finish",
+    "the director has lost his touch",
+    "funny, sad and very true",
+    "i could not wait for it to end",
+    "far better than the book",
+    "a waste of a good idea",
+    "the children in the audience loved it",
+    "nothing here is new, but it works",
+    "loud, long and empty",
+    "her performance alone is worth the ticket",
+    "it never quite comes to life",
+    "a quiet film that stays with you",
+    "the plot makes no sense at all",
+    "not the worst way to spend an evening",
+    "beautifully shot and badly written",
+    "i would gladly see it again",
+    "the sequel that nobody asked for",
+    "an odd mix of charm and boredom",
+    "every scene is a small delight",
+    "too clever for its own good",
 ]
 
 
@@ -77,6 +77,7 @@ def race(title, explain, scores_of, rows, allowed=None):
         timing.row(title, name, points, f"{worst(scores):.2%}", first, f"{seconds:.1f}")
 
     found, first = timed(functools.partial(explain, "auto"))
+    explain("auto")  # On TensorFlow, XLA sets in only once enough work has been done.
     count = fewest_points(scores_of, converged, allowed or worst(found.scores))
     points = f"{found.steps.min()} to {found.steps.max()}, mean {found.steps.mean():.0f}"
     report('kgrad, `"auto"`', points, f"{first:.1f}", lambda: explain("auto").scores)

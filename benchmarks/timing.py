@@ -121,11 +121,11 @@ def start_races():
     header("work", "kgrad, ms", "rival", "its time over kgrad's", "kgrad, MB", "rival, MB")
 
 
-def in_fresh_process(module, *arguments):
+def in_fresh_process(module, *arguments, for_memory=True):
     """What `python -m module arguments` prints, as JSON."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     # Freed arrays go straight back to the system; what glibc would keep varies between runs.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)} if for_memory else None
     done = subprocess.run(command, capture_output=True, check=True, env=environment)
     return json.loads(done.stdout)
 
