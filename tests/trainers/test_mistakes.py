@@ -140,8 +140,16 @@ def test_an_error_in_the_last_batch_of_an_execution_keeps_the_steps_before_it():
     close(net.get_weights(), twin.get_weights())
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell has its background jobs ignore the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("wrap", [Plain, lambda net: kgrad.Regularized(net, [])])
-def test_ctrl_c_as_a_step_returns(wrap, monkeypatch):
+def test_ctrl_c_as_a_step_returns(wrap, monkeypatch, ctrl_c):
     """On JAX the step has used the old weights up by then, and `fit` does not have the new ones."""
     net, twin = twins()
     model, stock = wrap(net), keras.Model.make_train_function

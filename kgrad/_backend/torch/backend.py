@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -112,10 +111,8 @@ class TorchBackend(Backend):
 
     def program(self, jit: bool | None) -> Program:
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
-            # Here `keras.tree` leaves reference cycles, which would keep earlier batches alive.
-            gc.collect(1)
             with torch.no_grad(), Scope():
-                return fn(list(map(recording.as_tensor, arrays)))
+                return fn(recording.next_batch(arrays))
 
         return run
 

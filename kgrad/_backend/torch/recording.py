@@ -1,5 +1,6 @@
 """Record the ops of a pass once, and from then on run them without Keras's Python or autograd."""
 
+import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ def recorded(program: Program) -> Program:
 
     def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
         # A recorded view holds only for the strides that it was recorded with.
-        tensors = [as_tensor(array).contiguous() for array in arrays]
+        tensors = [tensor.contiguous() for tensor in next_batch(arrays)]
         values, device = [variable.value for variable in variables], tensors[0].device
         if torch.is_autocast_enabled(device.type):
             return program(fn, variables, arrays)
@@ -41,10 +42,11 @@ def recorded(program: Program) -> Program:
     return run
 
 
-def as_tensor(array: Any) -> Tensor:
-    if torch.is_tensor(array):
-        return array
-    return keras.ops.convert_to_tensor(array, array.dtype.name)
+def next_batch(arrays: list[Any]) -> list[Tensor]:
+    """The arrays as tensors, once the batches before them are freed."""
+    gc.collect(1)  # Here `keras.tree` leaves reference cycles, which would keep those alive.
+    convert = keras.ops.convert_to_tensor
+    return [each if torch.is_tensor(each) else convert(each, each.dtype.name) for each in arrays]
 
 
 def _record(
