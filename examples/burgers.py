@@ -17,7 +17,7 @@ import kgrad
 
 options = arguments(__doc__, seed={"type": int, "default": 0})
 VISCOSITY = 0.01 / np.pi
-INTERIOR, ITERATIONS = (300, 3) if options.quick else (10_000, 100)
+INTERIOR, ITERATIONS = (80, 3) if options.quick else (10_000, 100)
 keras.utils.set_random_seed(options.seed)
 
 

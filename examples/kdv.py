@@ -8,7 +8,7 @@ from keras import layers, ops
 import kgrad
 
 options = arguments(__doc__, seed={"type": int, "default": 0})
-POINTS, ITERATIONS = (200, 3) if options.quick else (2000, 100)
+POINTS, ITERATIONS = (40, 2) if options.quick else (2000, 100)
 keras.utils.set_random_seed(options.seed)
 
 

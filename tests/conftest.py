@@ -1,6 +1,5 @@
 import gc
 import os
-from unittest import mock
 
 # Before any framework loads: quiet logs, no window, and two CPU devices to distribute over.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -16,25 +15,18 @@ import hypothesis
 import keras
 import pytest
 
+from tests.helpers import quick_compiling
+
 if keras.config.backend() == "tensorflow":
     import tensorflow as tf
 
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+    quick_compiling.on_tensorflow()
 
 if keras.config.backend() == "jax":
-    import jax
-
-    # These halve the time to compile a tiny program. An XLA that does not know a flag ends the
-    # process, so they are set only while this release of JAX reads them, and TensorFlow never does.
-    if jax.__version__.startswith("0.10."):
-        flags = (
-            " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-            " --xla_llvm_disable_expensive_passes=true"
-        )
-        with mock.patch.dict(os.environ, XLA_FLAGS=os.environ["XLA_FLAGS"] + flags):
-            jax.jit(lambda x: x + 1)(0)
+    quick_compiling.on_jax()
 
 # Tracing allocates so much that the collector would keep walking the frameworks' own objects.
 gc.freeze()

@@ -13,7 +13,7 @@ jobs:
       fail-fast: false
       matrix:
         script:
-          [lint, docs, test tensorflow all, test jax all, test torch all, hub, floors, newest, package]
+          [lint, docs, test tensorflow, test jax, test torch, hub, floors, newest, package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -38,4 +38,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: python -m venv .venv && .venv/bin/pip install -e ".[test,jax,torch]"
-      - run: bash .ci/test ${{ matrix.backend }} all
+      - run: bash .ci/test ${{ matrix.backend }}

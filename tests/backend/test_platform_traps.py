@@ -12,7 +12,6 @@ from tests.helpers.data import normal
 from tests.helpers.models import mlp
 from tests.helpers.noise import float64_truncated
 from tests.helpers.runtime import BACKEND
-from tests.helpers.sweeps import case
 
 STEPS, IMAGE = (3, 2), (4, 2, 1)
 LAYERS = {
@@ -41,7 +40,7 @@ def around(name, outputs=2):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [case(n, is_extra=n == "gru", name=n) for n in LAYERS])
+@pytest.mark.parametrize("name", LAYERS)
 def test_every_operator_agrees_with_autodiff_and_differences(name):
     model, x = around(name)
     size, v = x[0].size, normal(*x.shape, seed=1)

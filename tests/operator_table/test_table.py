@@ -7,7 +7,6 @@ import pytest
 from tests.helpers.autodiff import native_gradient
 from tests.helpers.noise import ignoring
 from tests.helpers.runtime import BACKEND
-from tests.helpers.sweeps import case
 from tests.operator_table.checking import ORDERS, Check
 from tests.operator_table.faults import FAULTS
 from tests.operator_table.page import PAGE, faults_section
@@ -46,10 +45,7 @@ def test_a_slice(label):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("label", "fault"),
-    [case(at, fault, is_extra=at != fault.labels[0], name=at) for at, fault in EVER_WRONG],
-)
+@pytest.mark.parametrize(("label", "fault"), EVER_WRONG, ids=[label for label, _ in EVER_WRONG])
 def test_a_fault_is_corrected_or_refused(label, fault):
     highest = ORDERS if fault.needs_third else fault.order
     found = Check(CASES[label]).run(mode_of(fault), highest)
@@ -60,7 +56,6 @@ def test_a_fault_is_corrected_or_refused(label, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", PINNED, ids=lambda fault: fault.labels[0])
 def test_the_framework_still_has_the_fault(fault):
     """When this fails, the correction can go."""

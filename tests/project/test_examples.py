@@ -9,11 +9,8 @@ import pytest
 
 from tests.helpers.noise import ignoring, last_bias_untrained
 from tests.helpers.runtime import BACKEND, ROOT
-from tests.helpers.sweeps import case
 
 SERVED = BACKEND != "torch"
-# The point of these is to be the same on every back end.
-PORTABLE = {"quickstart", "wgan_gp", "maml", "actor_critic", "preferred_images", "reversible"}
 # What each must print, and the files that it must write.
 EXAMPLES = {
     "attributions": (r"test accuracy: \d", ["attributions.png"]),
@@ -71,10 +68,7 @@ def test_no_example_is_left_out():
 @ignoring("Epoch .* gradients vanish")
 @last_bias_untrained
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [case(n, is_extra=BACKEND != "tensorflow" and n not in PORTABLE, name=n) for n in EXAMPLES],
-)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch, capsys):
     if name == "serving" and BACKEND != "tensorflow":
         pytest.skip("Only TensorFlow's graphs convert to ONNX")

@@ -218,7 +218,8 @@ def test_an_image_warp_has_its_transpose_as_gradient(interpolation, fill_mode):
     close(
         kgrad.ops.gradient(warp, x, upstream), (upstream.reshape(2, 15) @ matrix.T).reshape(x.shape)
     )
-    close(kgrad.jacobian(model_of(warp, (3, 5, 1)), x).reshape(2, 15, 15), np.stack([matrix.T] * 2))
+    model = keras.Sequential([keras.Input((3, 5, 1)), layers.Lambda(warp, output_shape=(3, 5, 1))])
+    close(kgrad.jacobian(model, x).reshape(2, 15, 15), np.stack([matrix.T] * 2))
     zoom = kgrad.ops.gradient(
         lambda x: warp(x, (0.5, 0, 0, 0, 0.5, 0, 0, 0)), np.ones((1, 4, 4, 1))
     )
