@@ -11,6 +11,7 @@ from kgrad._checking import differences
 from kgrad._checking.differences import magnitude
 from kgrad._checking.report import Finding
 from kgrad._checking.subject import Runner, Subject
+from kgrad._core.lazy import lazy
 
 _RANDOM_DIRECTIONS = 3
 _NUDGE = 2.0**-8
@@ -272,7 +273,7 @@ class Comparison:
         size = np.where(values == 0, min(magnitude(values), 1.0), np.abs(values))
         return values + _NUDGE * size * self._random.uniform(-1, 1, values.shape)
 
-    @functools.cached_property
+    @lazy
     def _residue(self) -> float:
         """What rounding may leave of a gradient that should be zero, as in `1 - y**2` at 1."""
         outputs = max(float(np.abs(output).max(initial=0)) for output in self._outputs)

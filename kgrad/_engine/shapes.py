@@ -11,6 +11,7 @@ from keras import ops, tree
 
 from kgrad._analysis.shapes_only import shapes_only
 from kgrad._backend import Tensor
+from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import blank_like, distinct, floats_of, present_leaves
 from kgrad._core.taps import call_tap, tapped
@@ -47,11 +48,11 @@ class Shapes:
     #: The model's, and any others that it reads.
     variables: list[keras.Variable]
 
-    @functools.cached_property
+    @lazy
     def point_specs(self) -> list[RowSpec]:
         return [spec for spec in tree.flatten(self.point) if spec is not None]
 
-    @functools.cached_property
+    @lazy
     def weights(self) -> int:
         return sum(math.prod(variable.shape) for variable in self.variables)
 

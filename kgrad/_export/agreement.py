@@ -13,6 +13,7 @@ from keras import ops
 from kgrad._analysis.probes import attempt
 from kgrad._backend import native
 from kgrad._backend.keras_scopes import Scope
+from kgrad._core.lazy import lazy
 from kgrad._core.structures import to_tensors
 from kgrad._core.tensors import is_float
 from kgrad._export.joined import JoinedEndpoints
@@ -54,7 +55,7 @@ class Comparison:
     #: Real rows for the model's own inputs. Without them, rows are invented.
     example: Arrays | None
 
-    @functools.cached_property
+    @lazy
     def rows(self) -> Arrays:
         """The example, or else those invented rows for which the live model is finite."""
         if self.example is not None:

@@ -1,12 +1,12 @@
 """Each derivative, in terms of the linearizations that they share."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from keras import ops
 
 from kgrad._backend import Tensor
+from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization, OneWayError
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import example_size, split_axis
@@ -42,7 +42,7 @@ class FirstOrder:
         self.subject, self._x = subject, x
         self._matrix: Tensor | None = None
 
-    @functools.cached_property
+    @lazy
     def linearized(self) -> Linearization:
         return self.subject.linearize(self._x)
 

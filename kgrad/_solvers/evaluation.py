@@ -1,13 +1,12 @@
 """What `evaluate` would log for all rows as one batch, computed a chunk at a time."""
 
-import functools
-
 import keras
 import numpy as np
 from keras import ops, tree
 
 from kgrad._analysis.probes import dry_run
 from kgrad._backend.keras_internals import compiled_loss, undivided
+from kgrad._core.lazy import lazy
 from kgrad._core.masks import with_mask
 from kgrad._core.state import run_program
 from kgrad._core.types import Shape, Structure, TensorFunction
@@ -119,7 +118,7 @@ class Evaluation:
             masks.append(None if flags[0] is None else np.concatenate(flags))
         return tree.pack_sequence_as(found[0].outputs, outputs), masks
 
-    @functools.cached_property
+    @lazy
     def _shapes(self) -> list[Shape]:
         shapes: list[Shape] = []
 

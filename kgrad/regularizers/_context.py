@@ -11,6 +11,7 @@ from kgrad._analysis.verdicts import require_own_rows
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._backend.keras_training import restoring_losses
+from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, stopped
 from kgrad._core.state import isolated
@@ -114,7 +115,7 @@ class Context:
             _, run = self._function.open(self._shared.x, False, known=self.inputs)
             return run(tree.pack_sequence_as(self.inputs, leaves))
 
-    @functools.cached_property
+    @lazy
     def _selection(self) -> tuple[Tensor, Callable[[Tensor], list[tuple[Tensor, Tensor]]]]:
         """`outputs`, and how an upstream for them reaches the model's output."""
         target = self._function.target

@@ -17,6 +17,7 @@ from kgrad._backend.keras_internals import own_metrics
 from kgrad._backend.keras_training import clear_losses, deferring_variables
 from kgrad._backend.shared_setting import Patches
 from kgrad._backend.stepping import naming_mistakes
+from kgrad._core.lazy import lazy
 from kgrad._core.state import isolated
 from kgrad._core.structures import distinct
 from kgrad._core.tensors import is_float
@@ -38,7 +39,7 @@ class Plan:
     #: The variables that each replica would set to a value of its own.
     drifting: list[keras.Variable]
 
-    @functools.cached_property
+    @lazy
     def logged(self) -> list[keras.Metric]:
         """All of them, with the loss first, as `evaluate` returns it."""
         first = [self.trackers["loss"]] if "loss" in self.trackers else []

@@ -5,7 +5,7 @@ import threading
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import kgrad
 from tests.helpers.assertions import close
@@ -85,3 +85,16 @@ def test_a_private_generator_draws_what_torch_would_have():
         private = draw()
         assert torch.equal(torch.get_rng_state(), before)
     close(private, draw(), rtol=0, atol=0)
+
+
+def test_one_threads_pass_does_not_hold_up_anothers():
+    found = []
+
+    def waiting(x):
+        other = threading.Thread(target=lambda: found.append(kgrad.ops.gradient(ops.square, 3.0)))
+        other.start()
+        other.join(20)
+        assert found
+        return x * 2
+
+    close([kgrad.ops.gradient(waiting, 1.0), found[0]], [2, 6])

@@ -121,11 +121,11 @@ def test_the_generator_of_every_device_is_frozen(name, monkeypatch):
 def test_threads_do_not_race_over_fused_attention():
     import torch
 
-    inside, leave = threading.Event(), threading.Event()
+    inside, leave, overlapped = threading.Event(), threading.Event(), []
 
     def waiting(x):
         inside.set()
-        leave.wait(30)
+        overlapped.append(leave.wait(30))
         return x * 1
 
     def outlasting(x):
@@ -138,7 +138,7 @@ def test_threads_do_not_race_over_fused_attention():
     thread.start()
     inside.wait(30)
     kgrad.ops.gradient(outlasting, X)
-    assert torch.backends.cuda.flash_sdp_enabled()
+    assert overlapped == [True] and torch.backends.cuda.flash_sdp_enabled()
 
 
 MOVED = """

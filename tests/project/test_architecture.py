@@ -76,6 +76,13 @@ def test_arguments_travel_by_name():
     assert "locals" not in {node.id for node in nodes("kgrad") if isinstance(node, ast.Name)}
 
 
+def test_no_model_runs_under_the_lock_of_a_cached_property():
+    """See `_core/lazy.py`. An `Attribution` only rearranges its arrays."""
+    paths = (ROOT / "kgrad").rglob("*.py")
+    found = {path.name for path in paths if "@functools.cached_property" in path.read_text()}
+    assert found == {"attribution.py"}
+
+
 def test_only_the_listed_handlers_catch_every_exception():
     pattern = re.compile(r"except (Base)?Exception|suppress\(Exception")
     found = {
