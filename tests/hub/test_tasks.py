@@ -213,10 +213,12 @@ def test_training_on_raw_pixels_updates_as_the_task_does():
     ours = sgd_step(model, PHOTOS * 1.0, LABELS, loss=task.loss)[0]
     task.set_weights(before)
     task.compile(keras.optimizers.SGD(0.0), task.loss)
-    norm = task.fit(PHOTOS, LABELS, callbacks=[monitor], verbose=0).history["gradient_norm"][0]
-    close(norm, np.linalg.norm(np.concatenate([each.ravel() for each in ours])))
+    history = task.fit(PHOTOS, LABELS, callbacks=[monitor], shuffle=False, verbose=0).history
+    close(
+        history["gradient_norm"][0], np.linalg.norm(np.concatenate([each.ravel() for each in ours]))
+    )
     task.compile(keras.optimizers.SGD(0.1), task.loss)
-    task.fit(PHOTOS, LABELS, verbose=0)
+    task.fit(PHOTOS, LABELS, shuffle=False, verbose=0)
     close(ours, [(old - new) / 0.1 for old, new in zip(before, task.get_weights())][-2:])
 
 

@@ -12,7 +12,7 @@ from kgrad._analysis.graph import read_outputs
 from kgrad._analysis.verdicts import Rows
 from kgrad._structure import stock
 from tests.helpers.assertions import close, to_numpy
-from tests.helpers.autodiff import compiled_on_jax
+from tests.helpers.autodiff import compiled_on_jax, native_gradient
 from tests.helpers.data import normal
 
 # Every axis has as many entries as there are rows, so that no mix-up of axes can raise an error.
@@ -96,6 +96,23 @@ def test_every_layer_in_the_table():
     inputs = [keras.Input((N,) * rank) for rank in range(1, 6)]
     outputs = {name: through_layer(name, inputs) for name in sorted(stock.LAYERS)}
     assert_read_and_independent(inputs, outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiled_at_once")
+def test_every_layer_in_a_compiled_gradient_after_its_weights_and_data_have_changed():
+    inputs = [keras.Input((N,) * rank) for rank in range(1, 6)]
+    # A loop is never recorded on torch, and ids have no gradient.
+    left_out = r"Embedding|GRU|.*LSTM.*|SimpleRNN|Bidirectional|TimeDistributed"
+    names = [name for name in sorted(stock.LAYERS) if not re.fullmatch(left_out, name)]
+    outputs = [ops.sin(through_layer(name, inputs)) for name in names]
+    used = inputs[:4]
+    model = keras.Model(used, sum(ops.sum(y, axis=list(range(1, y.ndim))) for y in outputs))
+    for seed in range(2):
+        model.set_weights([np.abs(normal(*w.shape, seed=seed)) / 2 for w in model.weights])
+        x = [normal(2, *each.shape[1:], seed=seed) for each in used]
+        result = kgrad.gradient(model, x)
+    close(result, compiled_on_jax(lambda x: native_gradient(model, x))(x), atol=1e-4)
 
 
 def test_every_op_in_the_table():

@@ -35,7 +35,7 @@ def recorded(program: Program) -> Program:
                     graphs[key] = _record(fn, variables, values, tensors)
                 if (graph := graphs[key]) is not None:
                     return graph(*values, *tensors)
-        except (IndexError, RuntimeError):
+        except Exception:  # A fault of the model or the data is raised again by the eager run.
             graphs.setdefault(key, None)
         return program(fn, variables, arrays)
 
