@@ -87,4 +87,5 @@ def test_links_lead_somewhere():
 def test_the_gallery_has_every_example():
     gallery = (ROOT / "docs" / "examples.md").read_text()
     scripts = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("examples/**/*.py")}
-    assert {name for name in scripts if f"(../{name})" not in gallery} == {"examples/common.py"}
+    unlisted = {name for name in scripts if f"(../{name})" not in gallery}
+    assert unlisted == {"examples/__init__.py", "examples/common.py"}

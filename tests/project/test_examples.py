@@ -60,6 +60,7 @@ def test_no_example_is_left_out():
     # `test_distribution.py` runs `multi_worker.py`, in two processes.
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
         *EXAMPLES,
+        "__init__",
         "common",
         "multi_worker",
     }
