@@ -98,8 +98,9 @@ def integrated_gradients(
         batches = steps_of(query, None, rows, start, edit=log.note)
         found = (integrate_to_tolerance(step, is_data, tolerance) for step in batches)
         problem = (
-            f"are not within `tolerance` at the limit of {MAX_POINTS} points; see `.delta`. The "
-            "path is very rough, or has a jump, or a rule is not the true gradient."
+            f"are not within `tolerance` at the limit of {MAX_POINTS} points; see `.delta`. "
+            "Raise `tolerance` if the path is very rough, or if the target is about the same at "
+            "both ends. A jump, or a rule that is not the true gradient, has this effect too."
         )
     else:
         found = _at_fixed_points(query, count, start, is_data, log)
