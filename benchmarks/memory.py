@@ -28,6 +28,8 @@ def query(name, rows):
     x, function = np.random.default_rng(0).random((rows, 8), "float32"), getattr(kgrad, name)
     if name in OF_WEIGHTS:
         function = functools.partial(_with_targets, function)
+    # Left to itself, XLA would set in during the larger call, and its own memory would count.
+    function = functools.partial(function, jit_compile=True)
     function(model, x[:8192], verbose=0)
     with PeakMemory() as peak:
         started = time.perf_counter()

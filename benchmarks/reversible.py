@@ -65,7 +65,6 @@ def megabytes(name, depth):
 
 
 def main():
-    print(timing.settings())
     timing.header("backward pass", *(f"{depth} blocks, MB" for depth in DEPTHS))
     for name in KINDS:
         sizes = (timing.in_fresh_process("benchmarks.reversible", name, d) for d in DEPTHS)

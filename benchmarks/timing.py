@@ -16,6 +16,9 @@ from collections.abc import Callable
 import numpy as np
 
 TIE_ALLOWANCE = 1e-2
+# Freed arrays then go straight back to the system. glibc and oneDNN would keep them for the next
+# call, whose memory would not show.
+UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 @dataclasses.dataclass
@@ -124,8 +127,7 @@ def start_races():
 def in_fresh_process(module, *arguments, for_memory=True):
     """What `python -m module arguments` prints, as JSON."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    # Freed arrays go straight back to the system; what glibc would keep varies between runs.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)} if for_memory else None
+    environment = {**os.environ, **UNPOOLED} if for_memory else None
     done = subprocess.run(command, capture_output=True, check=True, env=environment)
     return json.loads(done.stdout)
 
@@ -138,5 +140,6 @@ def settings():
         return f"Back end: {keras.config.backend()}."
     from tensorflow.python.util import _pywrap_util_port
 
-    state = "on" if _pywrap_util_port.IsMklEnabled() else "off"
-    return f"Back end: TensorFlow, with oneDNN {state}."
+    if not _pywrap_util_port.IsMklEnabled():
+        return "Back end: TensorFlow, with oneDNN off."
+    return "Back end: TensorFlow, with oneDNN on. Its pool hides the memory of a race."
