@@ -207,5 +207,7 @@ if __name__ == "__main__":
         field = [query("kgrad", model, norms_of), *plain]
         field += [peer(label, make, name, size) for label, make, size in peers]
         race = functools.partial(timing.race, draw=draws(model, rows), rounds=rounds)
+        product = hessian_product(model)
+        field[0].warm_up = product.warm_up = 32  # By then XLA has taken over, if it will.
         race(f"{title}, norms of {rows:,} rows", field)
-        race(f"{title}, Hessian product", [hessian_product(model), *plain])
+        race(f"{title}, Hessian product", [product, *plain])
