@@ -1,7 +1,4 @@
-"""What kgrad has concluded of a model or compiled from it, kept while the model stays the same.
-
-The cache is an attribute of the model, so whatever refers back to the model dies with it.
-"""
+"""What kgrad has concluded of a model or compiled from it, kept while the model stays the same."""
 
 import collections
 import functools
@@ -12,8 +9,9 @@ from typing import Any, TypeVar, cast
 
 import keras
 
-from kgrad._analysis.snapshot import CACHE_ATTRIBUTE, Path, Snapshot
+from kgrad._analysis.snapshot import Path, Snapshot
 from kgrad._analysis.verdicts import Until
+from kgrad._core.attachments import attachments
 from kgrad._structure.layer_tree import all_layers, require_layer
 
 #: What `Store.find` gives for a key that has no entry.
@@ -115,16 +113,11 @@ class ModelCache(Cache):
         self._snapshot, self.conclusions, self.programs = None, Store(), Store()
 
 
-def last_cache(model: object) -> ModelCache | None:
-    """The model's cache, if it has one. It may no longer be current."""
-    cache = getattr(model, "__dict__", {}).get(CACHE_ATTRIBUTE)
-    return cache if cache is not None and cache.model is model else None
-
-
 def cache_of(model: keras.Layer) -> ModelCache:
     """The model's cache; a new one if anything that can be seen from the model has changed."""
-    if (cache := last_cache(model)) is None or not cache.is_current():
-        cache = vars(model)[CACHE_ATTRIBUTE] = ModelCache(model)
+    kept = attachments(model)
+    if (cache := kept.get(ModelCache)) is None or not cache.is_current():
+        cache = kept[ModelCache] = ModelCache(model)
     return cache
 
 

@@ -3,18 +3,17 @@
 import functools
 import re
 import warnings
-from collections.abc import Hashable
 
 import keras
-from keras import losses, tree
+from keras import losses
 
 from kgrad._analysis.analysis import Analysis
 from kgrad._analysis.cache import remembered
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import leaves_of
 from kgrad._core.types import LossLike, Structure
-from kgrad._structure.layer_tree import forward_model, unwrap
+from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.outputs import per_output
-from kgrad._structure.tasks import task_of
 
 _CROSS_ENTROPIES = (
     losses.CategoricalCrossentropy,
@@ -28,7 +27,7 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
 
     `model` is as the user gave it, because the loss may be that of a `Regularized` around it.
     """
-    inner = forward_model(task_of(unwrap(model)))
+    inner = unwrap(model, Adds.SAME_OUTPUTS)
     if any(
         kind.__module__.startswith("keras_hub.") and kind.__name__.endswith("Classifier")
         for kind in type(inner).__mro__
@@ -44,19 +43,11 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
 
 def binary_thresholds(model: keras.Layer, layout: Structure) -> tuple[float | None, ...]:
     """For each output, the value that parts two classes, if a binary cross-entropy shows it."""
-    inner = forward_model(task_of(unwrap(model)))
+    inner = unwrap(model, Adds.SAME_OUTPUTS)
     loss = getattr(model, "loss", None) or getattr(inner, "loss", None)
     if all(_threshold_of(each) is None for each in leaves_of(loss)):
         return (None,) * len(leaves_of(layout))
     return tuple(map(_threshold_of, per_output(inner, layout, loss)))
-
-
-def loss_signature(model: object) -> Hashable:
-    """All that the two functions above read of the loss of a model that wraps no other."""
-    if (loss := getattr(model, "loss", None)) is None:
-        return None
-    pairs = tree.flatten_with_path(loss)
-    return tuple((path, _is_on_logits(each), _threshold_of(each)) for path, each in pairs)
 
 
 def _threshold_of(loss: LossLike) -> float | None:
@@ -79,15 +70,15 @@ def _is_on_logits(loss: LossLike) -> bool:
 @remembered
 def warn_of_sum(analysis: Analysis, of_logits: bool) -> None:
     """Warn, once for a model, that the default target sums over the classes of an output."""
-    model = analysis.model
+    name = unwrap(analysis.model, Adds.PREPROCESSING).name
     if of_logits:
         message = (
-            f"Model '{task_of(model).name}' gives a classifier's logits, and with no `target` this "
+            f"Model '{name}' gives a classifier's logits, and with no `target` this "
             "differentiates their sum, which training leaves arbitrary."
         )
     else:
         message = (
-            f"Model '{task_of(model).name}' has several outputs and is not known to be a "
+            f"Model '{name}' has several outputs and is not known to be a "
             "classifier, so with no `target` this explains their sum."
         )
     advice = ' Pass target="predicted" or an index; or target="sum" to keep the sum.'
@@ -96,8 +87,9 @@ def warn_of_sum(analysis: Analysis, of_logits: bool) -> None:
 
 @remembered
 def warn_of_no_classes(analysis: Analysis) -> None:
+    name = unwrap(analysis.model, Adds.PREPROCESSING).name
     warnings.warn(
-        f"Model '{task_of(analysis.model).name}' has one output, which is not known to be a "
+        f"Model '{name}' has one output, which is not known to be a "
         "sigmoid or a logit, so target='predicted' takes it as it is. If it stands for two "
         "classes, compile the model with its binary cross-entropy.",
         stacklevel=2,

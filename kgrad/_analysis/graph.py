@@ -9,10 +9,11 @@ from keras import tree
 
 from kgrad._analysis.verdicts import Head, Rows, Verdict, strictest
 from kgrad._backend.keras_internals import GraphCall, direct_sublayers, graph_of, graph_steps
+from kgrad._core.protocols import Adds, Readable, Wraps
 from kgrad._core.structures import blank_like
 from kgrad._core.taps import is_replaced, untapped
 from kgrad._core.types import Structure
-from kgrad._structure.layer_tree import forward_model, is_plain_dense
+from kgrad._structure.layer_tree import is_kgrads, is_plain_dense, unwrap
 from kgrad._structure.stock import (
     AXIS_OPS,
     NOISE_LAYERS,
@@ -22,7 +23,6 @@ from kgrad._structure.stock import (
     op_keeps_rows,
     stock_name,
 )
-from kgrad._structure.tasks import task_of
 
 # A keras-hub task's `__call__` only refuses strings.
 _STOCK_MODULES = ("keras.", "keras_hub.src.utils.pipeline_model")
@@ -55,7 +55,7 @@ def read_outputs(model: keras.Layer, inputs: Sequence[Reading] = ()) -> list[Rea
 
 def stock_graph(model: keras.Layer) -> Any:
     """The graph that calling the model runs, unless the user's own code takes part in the call."""
-    if _is_known_own_layer(model) and (inner := forward_model(task_of(model))) is not model:
+    if _is_known_own_layer(model) and (inner := unwrap(model, Adds.SAME_OUTPUTS)) is not model:
         return stock_graph(inner)
     methods = (type(model).call, type(model).__call__)
     is_stock = all(each.__module__.startswith(_STOCK_MODULES) for each in methods)
@@ -71,8 +71,8 @@ def graph_layout(model: keras.Layer) -> Structure:
 
 def _read_own_layer(layer: keras.Layer) -> list[Reading] | None:
     """kgrad's own wrapper around one output of a model keeps the rows apart if that model does."""
-    is_one_output = getattr(layer, "_kgrad_one_output", False) and can_be_read(layer.model)
-    return [Reading(_STOCK, Head("plain"))] if is_one_output else None
+    is_one_output = isinstance(layer, Wraps) and layer._adds is Adds.SELECTION
+    return [Reading(_STOCK, Head("plain"))] if is_one_output and can_be_read(layer.model) else None
 
 
 def _read_call(call: GraphCall, given: list[Reading]) -> list[Reading]:
@@ -115,9 +115,8 @@ def are_independent(readings: Sequence[Reading]) -> bool:
 
 def _is_known_own_layer(layer: keras.Layer) -> bool:
     """Whether it is exactly one of kgrad's layers, and holds no function of the user's."""
-    kind = type(layer)
-    is_marked = kind.__module__.startswith("kgrad.") and "_kgrad_keeps_rows" in vars(kind)
-    return is_marked and not is_replaced(layer, "call") and layer._kgrad_keeps_rows()
+    is_declared = isinstance(layer, Readable) and is_kgrads(layer)
+    return is_declared and not is_replaced(layer, "call") and layer._keeps_rows()
 
 
 def _has_plain_arguments(call: GraphCall) -> bool:

@@ -26,13 +26,14 @@ from kgrad._core.structures import floats_of, is_leaf, is_list_of_numbers, repla
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._data.arrays import cast_inputs
+from kgrad._data.preprocessing import Preprocessed
 from kgrad._structure.inputs import declarations, float_dtype, input_names
 
 
 def data_dtypes(model: keras.Layer, x: Structure) -> list[str | None]:
     """The dtype to feed each leaf of the arrays `x` in; `None` leaves it as it is."""
     floatx, leaves = float_dtype(model), tree.flatten(x)
-    if getattr(model, "_kgrad_preprocesses", False):  # Pixels are numbers.
+    if isinstance(model, Preprocessed):  # Pixels are numbers.
         return [floatx] * len(leaves)
     dtypes: list[str | None] = []
     undecided = []

@@ -21,13 +21,12 @@ from keras import ops
 
 from kgrad._backend import native
 from kgrad._backend.keras_internals import BOOKKEEPING, REMAT_MODE, UNFUSED
+from kgrad._core import attachments
 from kgrad._core.taps import untapped
-from kgrad._data.preprocessing import PREPROCESSED_ATTRIBUTE
 
 #: The positions that lead to a part of a snapshot's nested token.
 Path: TypeAlias = tuple[int, ...]
-CACHE_ATTRIBUTE = "_kgrad_cache"
-_IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, CACHE_ATTRIBUTE, PREPROCESSED_ATTRIBUTE, "_modules"}
+_IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, attachments.ATTRIBUTE, "_modules"}
 _LIBRARIES = {
     *("keras", "keras_hub", "kgrad", "tensorflow", "jax", "jaxlib", "torch", "ml_dtypes"),
     *("numpy", "scipy", "pandas", "matplotlib", "google", "tokenizers", *sys.stdlib_module_names),

@@ -18,23 +18,16 @@ from kgrad._engine.shapes import RowSpec
 from kgrad._structure.tasks import tokenizer_of
 
 
-class _Unset(float):
-    """The default baseline. It equals zero, but can be told from a zero that the user passed."""
-
-
-NO_BASELINE = _Unset(0.0)
-
-
 def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tuple[Argument, bool]:
     """Each row's baseline, and whether it is a model input that must still be run up to `wrt`."""
     if baseline_input is not None:
-        if baseline is not NO_BASELINE:
+        if baseline is not None:
             raise ValueError(
                 "Pass `baseline`, a value of `wrt`, or `baseline_input`, which is like `x`; not "
                 "both."
             )
         return _from_data(query, baseline_input), True
-    if baseline is NO_BASELINE and query.source.is_text:
+    if baseline is None and query.source.is_text:
         return lambda x, _: blanked(query.model, x), True
     if any(map(_is_token, tree.flatten(baseline))) and any(
         site.layer and isinstance(site.layer, layers.Embedding)
@@ -45,7 +38,7 @@ def baseline_of(query: Query, baseline: Structure, baseline_input: Data) -> tupl
             "it. To start from a token, pass its ids as `baseline_input`.",
             stacklevel=3,
         )
-    return query.per_row("baseline", baseline), False
+    return query.per_row("baseline", 0.0 if baseline is None else baseline), False
 
 
 def _is_token(value: Structure) -> bool:

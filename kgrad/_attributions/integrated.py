@@ -13,7 +13,7 @@ from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import require_own_rows
 from kgrad._attributions.adaptive import Integrals, integrate_to_tolerance, rows_at_once
 from kgrad._attributions.attribution import Attribution
-from kgrad._attributions.baselines import NO_BASELINE, baseline_of
+from kgrad._attributions.baselines import baseline_of
 from kgrad._attributions.explaining import prepare_explanation
 from kgrad._attributions.paths import MAX_POINTS
 from kgrad._attributions.quadrature import gauss_legendre
@@ -43,7 +43,7 @@ def integrated_gradients(
     model: keras.Model,
     x: Data,
     *,
-    baseline: Structure = NO_BASELINE,
+    baseline: Structure = None,
     baseline_input: Data = None,
     steps: int | str = 64,
     tolerance: float = 0.01,
@@ -64,8 +64,8 @@ def integrated_gradients(
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         baseline: A scalar, or a value for each channel, for one example or for every row; shaped
-            like `x`, or what `wrt` names. For raw text the default is the padding token, with
-            the special tokens kept.
+            like `x`, or what `wrt` names. The default is zero; for raw text it is the padding
+            token, with the special tokens kept.
         baseline_input: The baseline as data, like `x` or one example of it. The model carries it
             to `wrt`, so this is how to start from a token.
         steps: The number of Gauss-Legendre points on the straight path. Or "auto", which puts

@@ -16,6 +16,7 @@ from kgrad._analysis.verdicts import Verdict
 from kgrad._attributions.layer_calls import layer_calls
 from kgrad._backend import Tensor, native
 from kgrad._core.linearization import Linearization
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import floats_of, map_present, present_leaves
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
@@ -23,7 +24,7 @@ from kgrad._core.types import Structure
 from kgrad._data.reading import is_text
 from kgrad._engine.query import Batch, Query
 from kgrad._function.model_function import ModelFunction
-from kgrad._structure.layer_tree import all_layers, forward_model
+from kgrad._structure.layer_tree import all_layers, unwrap
 from kgrad._structure.tasks import tokenizer_of
 
 #: The shortest length to which a batch of tokens is trimmed.
@@ -44,7 +45,7 @@ def token_embedding(analysis: Analysis) -> str | tuple[str, ...] | None:
     ]
     if not calls or _has_derivative(analysis):
         return None
-    model = forward_model(analysis.model)
+    model = unwrap(analysis.model, Adds.RULES)
     declared = getattr(getattr(model, "backbone", model), "token_embedding", None)
     if own := [call for call in calls if call.site.layer is declared]:
         return own[0].site.path

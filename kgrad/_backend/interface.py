@@ -117,10 +117,6 @@ class Backend(abc.ABC):
         """A `program` for what runs only a few times, and is not worth compiling."""
         return self.eager_program()
 
-    def recorded(self, program: Program) -> Program:
-        """`program`, for one pass of stock code. One that compiles nothing may record its ops."""
-        return program
-
     def eager_program(self) -> Program:
         """A `program` that runs `fn` op by op, so that `fn` can read the values of its tensors."""
 

@@ -34,7 +34,7 @@ BOOKKEEPING = {
     *("stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch", "_initial_step"),
     *("_loss_tracker", "_compile_loss", "_compile_metrics", "_compile_config"),
     *("_compiled_trainable_state", "_eval_epoch_iterator", "_distribute_strategy"),
-    *("_jax_state", "_jax_state_synced", "_torch_params", "_kgrad_training", "ddp_model"),
+    *("_jax_state", "_jax_state_synced", "_torch_params", "_trainer_state", "ddp_model"),
     *("_trainable_variable_shardings", "_non_trainable_variable_shardings"),
     *("_optimizer_variable_shardings", "_metrics_variable_shardings"),
     *(["training"] if keras.config.backend() == "torch" else []),

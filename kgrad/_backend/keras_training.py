@@ -31,16 +31,16 @@ _CARRIED = {
 class PreparedModel(keras.Model):
     """A model that builds itself from the data, where Keras would call it on symbolic tensors."""
 
-    def _kgrad_prepare(self, epochs: Any, batch: Any) -> None:
+    def _prepare_steps(self, epochs: Any, batch: Any) -> None:
         """Comes before any callback, with either the iterator of `fit` or one batch."""
         raise NotImplementedError
 
-    def _kgrad_mark_built(self) -> None:
+    def _mark_built(self) -> None:
         self.built = True
         self._post_build()  # This tells torch of the new parameters.
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        self._kgrad_prepare(iterator, data_batch)
+        self._prepare_steps(iterator, data_batch)
 
     _maybe_symbolic_build = _symbolic_build
 

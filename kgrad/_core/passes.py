@@ -21,8 +21,6 @@ class Tap(NamedTuple):
     around: bool = False
     #: Whether it changes the backward pass.
     overrides: bool = False
-    #: Whether it stands in for the method itself, so that all other taps go around it.
-    is_innermost: bool = False
 
 
 @dataclasses.dataclass

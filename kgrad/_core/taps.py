@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from kgrad._backend.shared_setting import replaced, shared
 from kgrad._core.passes import Tap, running
 
 Overrides: TypeAlias = tuple[dict[int, list[Tap]], ...]
+_shadows: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
@@ -22,7 +24,8 @@ def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
 
 def untapped(function: Any) -> Any:
     """The original of a function that a tap, perhaps on another thread, has wrapped."""
-    return getattr(function, "_kgrad_original", function)
+    is_shadow = inspect.isfunction(function) and function in _shadows
+    return function.__wrapped__ if is_shadow else function  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -93,13 +96,12 @@ def _shadow(owner: Any, attribute: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def shadow(*args: Any, **kwargs: Any) -> Any:
         taps = [tap for tap in running.taps.get(id(owner), ()) if tap.attribute == attribute]
-        taps.sort(key=lambda tap: tap.is_innermost)
         # The input may come by keyword, as in `layer(inputs=x)`.
         if not args and kwargs and any(tap.around for tap in taps):
             args = (kwargs.pop(next(iter(inspect.signature(original).parameters))),)
         return _through(taps, original, *args, **kwargs)
 
-    vars(shadow)["_kgrad_original"] = original
+    _shadows.add(shadow)
     return shadow
 
 

@@ -1,6 +1,5 @@
 """A keras-hub task resizes and scales images in `predict`, and not in `call`. This adds that."""
 
-import types
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,30 +7,29 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from kgrad._core.attachments import attachments
 from kgrad._core.calling import call_model
+from kgrad._core.protocols import Adds, Readable, Wraps
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._structure.inputs import declared_inputs
 from kgrad._structure.tasks import preprocessor_of, tokenizer_of
 
-#: Where a task keeps its `Preprocessed`, so that what is compiled from that is found again.
-PREPROCESSED_ATTRIBUTE = "_kgrad_preprocessed"
 
-
-class Preprocessed(keras.Layer):
+class Preprocessed(keras.Layer, Wraps, Readable):
     """A task, with its resizing and scaling as part of the function."""
 
-    _kgrad_preprocesses = True
+    _adds = Adds.PREPROCESSING
 
     def __init__(self, task: keras.Model) -> None:
         super().__init__(name="preprocessed", autocast=False, dtype="float32")
-        self.task, self.built = task, True
+        self.model, self.built = task, True
 
     @property
     def output_names(self) -> list[str]:
-        return self.task.output_names
+        return self.model.output_names
 
-    def _kgrad_keeps_rows(self) -> bool:
+    def _keeps_rows(self) -> bool:
         """keras-hub's converters resize and scale each image on its own."""
         converter = getattr(preprocessor_of(self), "image_converter", None)
         return type(converter).__module__.startswith("keras_hub.")
@@ -39,9 +37,9 @@ class Preprocessed(keras.Layer):
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
         # Called on integers, a resizing rounds its result; in `predict` it does not.
         x = keras.utils.unpack_x_y_sample_weight(
-            self.task.preprocess_samples(ops.cast(inputs, "float32"))
+            self.model.preprocess_samples(ops.cast(inputs, "float32"))
         )[0]
-        return call_model(self.task, x, training)
+        return call_model(self.model, x, training)
 
 
 def for_inputs(model: keras.Layer, x: Structure, preprocess: bool | None) -> keras.Layer:
@@ -73,13 +71,10 @@ def for_inputs(model: keras.Layer, x: Structure, preprocess: bool | None) -> ker
             f"Model '{model.name}' takes images with 4 axes, as in {declared.shape}: rows, height, "
             f"width and channels. Pass one image as `x[None]`. Received shape: {tuple(x.shape)}"
         )
-    kept = vars(model).get(PREPROCESSED_ATTRIBUTE)
-    if kept is None or kept.layer.task is not model:
-        # The namespace hides it from Keras, which would save a layer along with the task.
-        kept = vars(model)[PREPROCESSED_ATTRIBUTE] = types.SimpleNamespace(
-            layer=Preprocessed(model)
-        )
-    return kept.layer
+    kept = attachments(model)  # What is compiled from this layer is found again through it.
+    if Preprocessed not in kept:
+        kept[Preprocessed] = Preprocessed(model)
+    return kept[Preprocessed]
 
 
 def targets_for(
@@ -92,7 +87,7 @@ def targets_for(
         or all(len(leaf.shape) < 3 for leaf in tree.flatten(y))
     ):
         return y, sample_weight
-    results = model.task.preprocess_samples(ops.cast(x, "float32"), y, sample_weight)
+    results = model.model.preprocess_samples(ops.cast(x, "float32"), y, sample_weight)
     return keras.utils.unpack_x_y_sample_weight(results)[1:]
 
 

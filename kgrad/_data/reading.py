@@ -5,6 +5,7 @@ import numpy as np
 from keras import tree
 
 from kgrad._backend import NAME
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe
 from kgrad._core.types import Data, Structure
 from kgrad._data.arrays import as_arrays
@@ -12,7 +13,7 @@ from kgrad._data.frames import Labels, is_pandas
 from kgrad._data.preprocessing import for_inputs
 from kgrad._structure.inputs import declarations, declared_inputs
 from kgrad._structure.layer_tree import unwrap
-from kgrad._structure.tasks import task_of, tokenizer_of
+from kgrad._structure.tasks import tokenizer_of
 
 
 def read_batch(
@@ -103,7 +104,7 @@ def _tokenized(
         return [each.decode() if isinstance(each, bytes) else each for each in listed]
 
     x = tuple(map(strings, text)) if isinstance(text, tuple) else strings(text)
-    results = task_of(model).preprocess_samples(
+    results = unwrap(model, Adds.PREPROCESSING).preprocess_samples(
         x, as_arrays(None, y), as_arrays(None, sample_weight)
     )
     return as_arrays(None, keras.utils.unpack_x_y_sample_weight(results))

@@ -4,7 +4,6 @@ import itertools
 import warnings
 from collections.abc import Sequence
 
-import keras
 import numpy as np
 from keras import layers, tree
 
@@ -54,10 +53,6 @@ def _entries(name: str, shape: Sequence[int]) -> list[str]:
     return [name] if len(indices) == 1 else [f"{name}{list(index)}" for index in indices]
 
 
-def looks_ids_up(model: keras.Layer) -> bool:
-    return any(isinstance(layer, _LOOKUPS) for layer in all_layers(model))
-
-
 def warn_of_id_columns(
     query: Query, moved: Sequence[np.ndarray], *, given: Sequence[str] = (), any_model: bool = False
 ) -> None:
@@ -68,7 +63,7 @@ def warn_of_id_columns(
     """
     if not query.function.starts_at_inputs(query.source.first) or not any(map(np.any, moved)):
         return
-    looks_up = looks_ids_up(query.model)
+    looks_up = any(isinstance(layer, _LOOKUPS) for layer in all_layers(query.model))
     if not (looks_up or any_model) or all(map(np.all, moved)):
         return
     position = query.function.input_position(query.source.first)

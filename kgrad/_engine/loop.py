@@ -89,11 +89,6 @@ class Step(NamedTuple):
         query.analysis.cache.note_run()
         return result
 
-    def lasting_program(self, kernel: Kernel) -> Program | None:
-        """The program for all later runs of a stock pass, if this shape has got to it."""
-        tiers = self._tiers(kernel)
-        return tiers.lasting_for(self._shape) if tiers else None
-
     def _program(self, kernel: Kernel) -> Program:
         if tiers := self._tiers(kernel):
             return tiers.next_for(self._shape, self.batches)

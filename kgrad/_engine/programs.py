@@ -7,6 +7,7 @@ import keras
 
 from kgrad._backend import native
 from kgrad._backend.interface import Program
+from kgrad._core.protocols import Differentiates
 from kgrad._structure.layer_tree import all_layers, layer_sites
 
 
@@ -27,7 +28,7 @@ class Tiers:
         self._runs: collections.Counter[Hashable] = collections.Counter()
         self._brief = self._lasting = program_for(model)
         if not _has_loop(model):
-            self._brief, self._lasting = native.brief_program(), native.recorded(self._lasting)
+            self._brief = native.brief_program()
 
     def next_for(self, shape: Hashable, batches: int) -> Program:
         """The program for one more run, with which that many `batches` begin."""
@@ -41,4 +42,4 @@ class Tiers:
 def _has_loop(model: keras.Layer) -> bool:
     """Whether a layer runs others over steps, or over the directions of a derivative."""
     sites = layer_sites(model)
-    return any(s.repeated_by or hasattr(s.layer, "_kgrad_takes_derivatives") for s in sites)
+    return any(s.repeated_by or isinstance(s.layer, Differentiates) for s in sites)

@@ -59,11 +59,8 @@ class _Collector:
         return replace_leaves(self._layout, range(len(self._arrays)), self._arrays)
 
     def _allocate(self, leaf: np.ndarray) -> np.ndarray:
-        return np.empty((self._rows or 0, *leaf.shape[1:]), result_dtype(leaf))
-
-
-def result_dtype(array: np.ndarray) -> type:
-    return np.float64 if array.dtype == np.float64 else np.float32
+        dtype = np.float64 if leaf.dtype == np.float64 else np.float32
+        return np.empty((self._rows or 0, *leaf.shape[1:]), dtype)
 
 
 def count_non_finite_rows(leaves: list[Any]) -> int:

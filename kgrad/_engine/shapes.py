@@ -9,8 +9,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from kgrad._analysis.shapes_only import shapes_only
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, native
 from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import blank_like, distinct, floats_of, present_leaves
@@ -107,7 +106,7 @@ def measure_shapes(function: ModelFunction, x: Structure, of_weights: bool = Fal
 
     def examine(tensors: Structure) -> None:
         if not of_weights and function.shows_derivative(tensors):
-            with shapes_only(function.analysis):
+            with native.not_recording():
                 return forward_only(tensors)
         point, run = function.open(tensors)
         if of_weights:

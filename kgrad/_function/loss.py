@@ -29,6 +29,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import Tap
 from kgrad._core.plain_layers import unfused
+from kgrad._core.protocols import Adds, SharesPass
 from kgrad._core.structures import floats_of, layout_of, present_leaves, to_tensors, widened
 from kgrad._core.taps import tapped
 from kgrad._core.tensors import at_least_float32, is_float, sum_rows
@@ -37,7 +38,7 @@ from kgrad._data.arrays import narrowed
 from kgrad._data.preprocessing import targets_for
 from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._structure.inputs import float_dtype
-from kgrad._structure.layer_tree import all_layers, forward_model, unwrap
+from kgrad._structure.layer_tree import all_layers, unwrap
 from kgrad._structure.outputs import per_output
 from kgrad._structure.stock import loss_keeps_rows
 
@@ -63,7 +64,8 @@ def total_loss(
 
     The outputs go through `edit` on their way to the loss.
     """
-    with getattr(model, "_kgrad_step", contextlib.nullcontext)(), unfused(all_layers(model)):
+    sharing = model._sharing_pass() if isinstance(model, SharesPass) else contextlib.nullcontext()
+    with sharing, unfused(all_layers(model)):
         y_pred = edit(model(x, training=training and trains_in_fit(model)))
         return _compute_loss(model, x, y, y_pred, sample_weight, training)
 
@@ -97,7 +99,7 @@ class DataLoss:
         """The loss that is `given`, or else that of the model as the user passed it."""
         if given is not None:
             return cls(given)
-        for owner in (model, forward_model(unwrap(model))):
+        for owner in (model, unwrap(model, Adds.SAME_OUTPUTS)):
             home = getattr(getattr(owner, "compute_loss", None), "__module__", "keras.")
             if not home.startswith(("keras.", "kgrad.")):
                 return cls(compiled=compiled_loss(owner), owner=owner)

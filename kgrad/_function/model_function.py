@@ -27,6 +27,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.plain_layers import unfused, without_remat
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe, floats_of, leaves_of, replace_leaves, widened
 from kgrad._core.taps import tapped
 from kgrad._core.tensors import as_matrix, at_least_float32, is_float, static_size
@@ -38,12 +39,12 @@ from kgrad._function.interception import capture, in_place_of, intercepted, requ
 from kgrad._function.selection import Selection
 from kgrad._function.targets import Target
 from kgrad._structure import inputs, layer_tree
-from kgrad._structure.layer_tree import Site, forward_model
+from kgrad._structure.layer_tree import Site, unwrap
 from kgrad._structure.outputs import output_names
 from kgrad._structure.paths import outputs_reached
 from kgrad._structure.sites import find_site
 from kgrad._structure.stock import rowless_layers
-from kgrad._structure.tasks import setting_for, task_of
+from kgrad._structure.tasks import setting_for
 
 
 class ForwardPass(NamedTuple):
@@ -144,7 +145,9 @@ class ModelFunction(NamedTuple):
         chosen = (
             range(count) if self._takes_all(count) else [self.output_position(self.analysis.layout)]
         )
-        reached = (outputs_reached(task_of(self.model), source) for source in sources)
+        reached = (
+            outputs_reached(unwrap(self.model, Adds.PREPROCESSING), source) for source in sources
+        )
         return all(len(flags) == count and any(flags[at] for at in chosen) for flags in reached)
 
     def output_rows(self) -> Verdict[Rows]:
@@ -291,7 +294,7 @@ class ModelFunction(NamedTuple):
             if not isinstance(outputs, dict) or len(outputs) != len(names):
                 return output % len(names)
             # Positions count as the user wrote them; dict leaves are stored sorted by key.
-            task = forward_model(task_of(self.model))
+            task = unwrap(self.model, Adds.SAME_OUTPUTS)
             return names.index(
                 list(task.output if isinstance(task, keras.Function) else outputs)[output]
             )
@@ -324,7 +327,7 @@ class ModelFunction(NamedTuple):
         return self.spans_outputs and self.selection.output is None and count > 1
 
     def _input_names(self, x: Structure) -> list[str]:
-        return inputs.input_names(task_of(self.model), x)
+        return inputs.input_names(unwrap(self.model, Adds.PREPROCESSING), x)
 
     @contextlib.contextmanager
     def _plain_layers(self) -> Iterator[None]:

@@ -6,10 +6,11 @@ import keras
 
 from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import own_metrics
+from kgrad._core.protocols import Wraps
 from kgrad._core.types import Config, Structure
 
 
-class Wrapper(keras.Model):
+class Wrapper(keras.Model, Wraps):
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
         # Take the model's dtype policy, so that `compile` scales the loss as it would for that
         # model.

@@ -10,11 +10,10 @@ from kgrad._core.structures import present_leaves
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.features import check_id_columns, entry_names
-from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.loop import Kernel, results_of
 from kgrad._engine.preparing import prepare
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
-from kgrad._engine.repeats import note_gradient, repeated_gradient
 from kgrad._engine.results import collect
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import ColumnList, numbered, resolve_columns
@@ -77,10 +76,9 @@ def gradient(
         )
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     question = Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile))
-    if upstream is None:
-        result = repeated_gradient(question, x)
-        return _over_data(prepare(question, x), "gradient") if result is None else result
     query = prepare(question, x)
+    if upstream is None:
+        return _over_data(query, "gradient")
     return _over_data(query, "gradient", query.per_row("upstream", upstream, like_output=True))
 
 
@@ -293,15 +291,7 @@ def _over_data(
     rows = query.capacity(max(width, size // shapes.activations))
     chosen = None if columns is None else tuple(resolve_columns(columns, shapes.point_size))
     kernel = Kernel(_derivative, (name, direction is not None, chosen), name == "gradient")
-
-    def run(step: Step) -> Structure:
-        result = step.run(kernel)
-        if name == "gradient" and direction is None:
-            note_gradient(step, kernel)
-        return result
-
-    steps = steps_of(query, kernel, rows, direction, width=width)
-    result = collect(query, name, map(run, steps), size)
+    result = collect(query, name, results_of(query, kernel, rows, direction, width), size)
     if name == "gradient":
         check_id_columns(query, result)
     moves = operator.second_order and (direction is None or any(map(np.any, direction.arrays)))

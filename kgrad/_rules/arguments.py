@@ -32,10 +32,13 @@ class Call:
         signature: inspect.Signature,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        overridden: str | None = None,
     ) -> None:
+        """`overridden` names the layer or activation, if the function is a hook on one."""
+        self._is_hook = overridden is not None
         self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
         self.layer = args[0] if args and isinstance(args[0], keras.Layer) else None
-        self.owner = getattr(function, "_kgrad_owner", None) or (
+        self.owner = overridden or (
             f"layer '{self.layer.name}' ({type(self.layer).__name__})"
             if self.layer is not None
             else f"function `{getattr(function, '__name__', function)}`"
@@ -83,7 +86,7 @@ class Call:
     @property
     def parts(self) -> list[keras.Layer] | None:
         """The layers that the rule may run, if some are overridden. A function may run any."""
-        if not running.overrides or hasattr(self.function, "_kgrad_owner"):
+        if not running.overrides or self._is_hook:
             return []
         return None if self.layer is None else all_layers(self.layer)
 

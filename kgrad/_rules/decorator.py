@@ -89,12 +89,12 @@ def custom_gradient(
     @native.untraced
     @functools.wraps(function)
     def decorated(*args: Any, **kwargs: Any) -> Structure:
-        return _call_with_rule(Call(function, signature, args, kwargs), linear, order)
+        return call_with_rule(Call(function, signature, args, kwargs), linear, order)
 
     return decorated
 
 
-def _call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
+def call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
     # The checker has autodiff follow the forward pass, with the rules out of the way.
     is_bypassed = any(trace.bypass_rules for trace in running.traces)
     is_first_order, noise = order == 1 and not is_bypassed, Noise(call.is_foreign)

@@ -5,6 +5,7 @@ weights. What else that cut would lose is put back here.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -23,7 +24,8 @@ from kgrad._core.taps import only_overrides, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Rule, Structure
 from kgrad._function.heads import HeadFinder
-from kgrad._rules.decorator import custom_gradient
+from kgrad._rules.arguments import Call
+from kgrad._rules.decorator import call_with_rule
 from kgrad._structure.layer_tree import all_layers
 
 #: `rule(upstream, inputs, outputs)`, or the name of one.
@@ -47,7 +49,7 @@ class Hook:
 
     def __call__(self, call: functools.partial[Structure], args: Sequence[Any]) -> Structure:
         if self._is_guided:  # The activation's own backward pass is fused.
-            return self._decorated(lambda own: (own, ops.relu))(call(*args))
+            return self._with_rule(lambda own: (own, ops.relu), call(*args))
         if not floats_of(args):
             return call(*args)
         return self._rerouted(args, call(*tree.map_structure(stopped, args)), self._kind)
@@ -79,14 +81,14 @@ class Hook:
         # A user's rule is checked as any other.
         rerouted.__module__ = getattr(self._rule, "__module__", "")
         inputs = args[0] if len(args) == 1 else tuple(args)
-        result, *attached = self._decorated(rerouted)(inputs, [own, *logits, *others])
+        result, *attached = self._with_rule(rerouted, inputs, [own, *logits, *others])
         for z in attached:
             setattr(result, LOGITS, z)
         return result
 
-    def _decorated(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        vars(function)["_kgrad_owner"] = self._owner  # Errors about its rule will name this.
-        return custom_gradient(function, linear=self._linear)
+    def _with_rule(self, function: Callable[..., Any], *args: Structure) -> Structure:
+        call = Call(function, inspect.signature(function), args, {}, self._owner)
+        return call_with_rule(call, self._linear, None)
 
 
 class LayerHook(Hook):

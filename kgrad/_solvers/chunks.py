@@ -7,6 +7,7 @@ import numpy as np
 
 from kgrad._analysis.integers import data_dtypes
 from kgrad._analysis.probes import dry_run
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe, floats_of, map_present, present_leaves
 from kgrad._core.types import Data, Shape, Structure
 from kgrad._data.arrays import cast_inputs, narrowed
@@ -16,7 +17,7 @@ from kgrad._data.streams import is_stream
 from kgrad._engine.query import Batch
 from kgrad._engine.source import Source
 from kgrad._structure.inputs import check_shapes, float_dtype
-from kgrad._structure.layer_tree import forward_model, unwrap
+from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.tasks import preprocessor_of, setting_for, tokenizer_of
 
 
@@ -34,7 +35,7 @@ def read_whole(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Bat
     else:
         x, *targets = read_batch(reader, x, y, sample_weight, preprocess=preprocess)
     # A task's own `fit` preprocesses floats too, and that of `Overridden` only integers.
-    is_task = forward_model(model) is model
+    is_task = unwrap(model, Adds.RULES) is model
     x, *targets = as_in_step(model, (x, *targets), preprocess=is_task or None)
     if targets[0] is None and model.loss is not None:
         raise ValueError("The compiled loss needs targets: pass `y`. Received: y=None")

@@ -9,6 +9,7 @@ import numpy as np
 
 from kgrad._analysis.probes import attempt
 from kgrad._backend import Tensor
+from kgrad._core.protocols import Adds, Wraps
 from kgrad._core.structures import floats_of
 from kgrad._core.tensors import as_matrix
 from kgrad._core.types import Structure
@@ -87,10 +88,10 @@ class OutputJacobian:
                 self._matrix[rows[kept]] = block[kept]
 
 
-class _OneOutput(keras.Model):
+class _OneOutput(keras.Model, Wraps):
     """One of a model's float outputs, as a matrix."""
 
-    _kgrad_one_output = True
+    _adds = Adds.SELECTION
 
     def __init__(self, model: keras.Model, position: int) -> None:
         super().__init__(name=f"output_{position}", dtype=float_dtype(model), autocast=False)

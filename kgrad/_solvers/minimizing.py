@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from kgrad._backend import native
+from kgrad._core.protocols import TakesSteps
 from kgrad._core.types import Data
 from kgrad._data.streams import is_stream
 from kgrad._engine.question import Batching
@@ -78,7 +79,7 @@ def minimize(
             "`model` must be a compiled Keras model; `model.compile(loss=...)` is enough. "
             f"Received: model={model!r}"
         )
-    if hasattr(model, "_kgrad_has_own_step"):
+    if isinstance(model, TakesSteps):
         raise ValueError(
             f"`minimize` takes its own steps, but '{model.name}' is a `Trainer`, with its own "
             "`training_step`. Compile the model inside it, and pass that."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import keras
 
+from kgrad._core.protocols import WatchesBatches
 from kgrad._engine.query import Batch
 from kgrad._solvers.changes import Change, Watch
 
@@ -57,8 +58,8 @@ class Reporter:
         def call() -> None:
             self._callbacks.on_epoch_begin(number)
             for callback in self._callbacks.callbacks:
-                if hasattr(callback, "_kgrad_see"):
-                    callback._kgrad_see([(chunk.x, *chunk.argument) for chunk in chunks])
+                if isinstance(callback, WatchesBatches):
+                    callback._see_epoch([(chunk.x, *chunk.argument) for chunk in chunks])
             self._callbacks.on_train_batch_begin(0)
 
         return self._watched(call)

@@ -6,15 +6,16 @@ import keras
 from keras import tree
 
 from kgrad._backend import native
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe, leaf_names, leaves_of
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Structure
-from kgrad._structure.layer_tree import forward_model, layer_sites, uses_dtype
+from kgrad._structure.layer_tree import layer_sites, unwrap, uses_dtype
 
 
 def declared_inputs(model: Any) -> Structure:
     """The `keras.Input`s of a Functional or Sequential model in their structure, else `None`."""
-    model = forward_model(model)
+    model = unwrap(model, Adds.RULES)
     if isinstance(model, keras.Sequential):
         inputs = getattr(model, "inputs", None) if model.built else None
         return inputs[0] if inputs and len(inputs) == 1 else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kgrad._backend.keras_internals import direct_sublayers, float64_advice, float64_is_honoured
+from kgrad._core.protocols import Adds, Affine, Iterates, TakesSteps, Wraps
 
 
 class Site(NamedTuple):
@@ -24,17 +25,10 @@ class Site(NamedTuple):
     position: int | None = None
 
 
-def unwrap(model: Any) -> Any:
-    """The model inside a `Regularized` or a `ModelTrainer`, or else `model` itself."""
-    while hasattr(model, "_kgrad_wrapped"):
-        model = model._kgrad_wrapped()
-    return model
-
-
-def forward_model(model: Any) -> Any:
-    """The model inside an `Overridden`, for questions that only its forward pass decides."""
-    while hasattr(model, "_kgrad_forward"):
-        model = model._kgrad_forward()
+def unwrap(model: Any, through: Adds = Adds.TRAINING) -> Any:
+    """The model inside the wrappers that add only these things, or else `model` itself."""
+    while isinstance(model, Wraps) and model._adds in through:
+        model = model.model
     return model
 
 
@@ -55,8 +49,9 @@ def require_layer(model: Any) -> keras.Layer:
 
 def layer_sites(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Iterator[Site]:
     """Every layer below `layer`, depth first. A shared layer appears once per parent."""
-    repeats = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
-    if loop is None and (repeats or getattr(layer, "_kgrad_repeats_sublayers", False)):
+    if loop is None and isinstance(
+        layer, (keras.layers.RNN, keras.layers.TimeDistributed, Iterates)
+    ):
         loop = layer
     for child in direct_sublayers(layer):
         if not isinstance(child, keras.layers.InputLayer):
@@ -87,9 +82,12 @@ def weight_paths(layer: keras.Layer) -> dict[int, str]:
 
 def is_plain_dense(layer: Any) -> bool:
     """Whether `layer` is exactly Keras's `Dense` or kgrad's `Linear`, whose maths is known."""
-    kind = type(layer)
-    ours = "_kgrad_plain_affine" in vars(kind) and kind.__module__.startswith("kgrad.")
-    return ours or kind is keras.layers.Dense
+    return type(layer) is keras.layers.Dense or (isinstance(layer, Affine) and is_kgrads(layer))
+
+
+def is_kgrads(layer: Any) -> bool:
+    """Whether the layer's class is one of kgrad's own, and not a user's subclass."""
+    return type(layer).__module__.startswith("kgrad.")
 
 
 def half_dtype(model: keras.Layer) -> str | None:
@@ -155,7 +153,7 @@ def require_built(model: keras.Layer) -> None:
 
 def require_known_step(model: keras.Model, user: str) -> None:
     """Raise unless training the model minimises its compiled loss, which `user` assumes."""
-    if getattr(unwrap(model), "_kgrad_has_own_step", False):
+    if isinstance(inner := unwrap(model), TakesSteps) and inner._has_own_step:
         raise ValueError(
             f"{user} works on the compiled loss, but '{model.name}' has its own `training_step`, "
             "which may minimise another. Log what you need from the step, with its "

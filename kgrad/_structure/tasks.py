@@ -4,16 +4,12 @@ from typing import Any
 
 import keras
 
+from kgrad._core.protocols import Adds
 from kgrad._structure.layer_tree import unwrap
 
 
-def task_of(model: keras.Layer) -> keras.Layer:
-    """The keras-hub task inside kgrad's preprocessing layer, or else `model` itself."""
-    return model.task if hasattr(model, "_kgrad_preprocesses") else model
-
-
 def preprocessor_of(model: keras.Layer) -> Any:
-    task = task_of(model)
+    task = unwrap(model, Adds.PREPROCESSING)
     return getattr(task, "preprocessor", None) if hasattr(task, "preprocess_samples") else None
 
 

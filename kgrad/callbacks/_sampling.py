@@ -7,13 +7,14 @@ from typing import Any
 import keras
 
 from kgrad._backend import native
+from kgrad._core.protocols import WatchesBatches
 from kgrad._core.types import Logs, Structure
 from kgrad._data.arrays import as_arrays
 from kgrad._data.rows import count_rows, has_rows, slice_rows
 from kgrad._settings.arguments import optional_count
 
 
-class SamplingCallback(keras.callbacks.Callback):
+class SamplingCallback(keras.callbacks.Callback, WatchesBatches):
     """Keeps the first `max_samples` rows of the first epoch, and measures every `every` epochs."""
 
     def __init__(self, every: int | None, max_samples: int | None) -> None:
@@ -43,8 +44,7 @@ class SamplingCallback(keras.callbacks.Callback):
 
         model.__dict__["train_function"] = watch_once
 
-    def _kgrad_see(self, batches: list[Structure]) -> None:
-        """Take the whole epoch from `minimize`, which calls no `train_function`."""
+    def _see_epoch(self, batches: list[Structure]) -> None:
         for data in batches:
             self._keep(data)
         self._watching = False

@@ -12,6 +12,7 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import tracing
+from kgrad._core.protocols import Differentiates, Readable
 from kgrad._core.structures import drop_missing
 from kgrad._core.types import Config, Structure, TargetLike, Wrt
 from kgrad._function.model_function import ModelFunction
@@ -37,7 +38,7 @@ _NAMES = [name for name, operator in OPERATORS.items() if operator.direction is 
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Derivatives(keras.Layer):
+class Derivatives(keras.Layer, Readable, Differentiates):
     """Returns a dict of derivatives of `model` from one shared pass. A loss on them trains it.
 
     Args:
@@ -59,8 +60,6 @@ class Derivatives(keras.Layer):
         >>> keras.Model(positions, forces).output_shape
         (None, 3)
     """
-
-    _kgrad_takes_derivatives = True
 
     def __init__(
         self,
@@ -143,7 +142,7 @@ class Derivatives(keras.Layer):
     def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "model", "target"))
 
-    def _kgrad_keeps_rows(self) -> bool:
+    def _keeps_rows(self) -> bool:
         return not callable(self.target)
 
     def _selection(self) -> Selection:

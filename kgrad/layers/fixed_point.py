@@ -13,6 +13,7 @@ from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import with_mask
 from kgrad._core.passes import running
+from kgrad._core.protocols import Iterates
 from kgrad._core.state import frozen_randomness, isolated
 from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix, at_least_float32, shapes_agree, split_axis
@@ -27,7 +28,7 @@ _HALF_TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class FixedPoint(keras.Layer):
+class FixedPoint(keras.Layer, Iterates):
     """Returns the `z` for which `z = layer(z, x)`, found from zeros by Anderson acceleration.
 
     The backward pass solves a second fixed point instead of retracing the solver's steps, so
@@ -50,8 +51,6 @@ class FixedPoint(keras.Layer):
         >>> round(ops.convert_to_numpy(kgrad.ops.gradient(layer, [[3.0]])).item(), 4)
         2.0
     """
-
-    _kgrad_repeats_sublayers = True
 
     def __init__(
         self,

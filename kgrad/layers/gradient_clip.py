@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor
+from kgrad._core.protocols import Readable
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Config, Rule, Structure
 from kgrad._rules.decorator import custom_gradient
@@ -14,7 +15,7 @@ from kgrad._settings.factor import FactorLayer
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class GradientClip(FactorLayer):
+class GradientClip(FactorLayer, Readable):
     """Passes its input on, and clips its gradient.
 
     What is clipped is the gradient of the loss as `fit` computes it, so with a mean over the batch
@@ -61,9 +62,6 @@ class GradientClip(FactorLayer):
             return _clip_norm(upstream, limit), {}
 
         return inputs, grad
-
-    def _kgrad_keeps_rows(self) -> bool:
-        return True
 
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape

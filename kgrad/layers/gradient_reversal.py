@@ -23,6 +23,3 @@ class GradientReversal(GradientScale):
 
     def __init__(self, factor: float = 1.0, **kwargs: Any) -> None:
         super().__init__(factor, **kwargs)
-
-    def _kgrad_keeps_rows(self) -> bool:
-        return True

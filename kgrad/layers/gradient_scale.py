@@ -6,6 +6,7 @@ import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor
+from kgrad._core.protocols import Readable
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.decorator import custom_gradient
@@ -13,7 +14,7 @@ from kgrad._settings.factor import FactorLayer
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class GradientScale(FactorLayer):
+class GradientScale(FactorLayer, Readable):
     """Passes its inputs on, and multiplies their gradient by `factor`.
 
     Args:
@@ -39,9 +40,6 @@ class GradientScale(FactorLayer):
             return upstream * ops.cast(self._sign * self.factor, upstream.dtype), {}
 
         return inputs, grad
-
-    def _kgrad_keeps_rows(self) -> bool:
-        return True
 
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape

@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor
+from kgrad._core.protocols import Readable
 from kgrad._core.tensors import at_least_float32
 from kgrad._core.types import Config, Rule, Shape, Structure
 from kgrad._rules.decorator import custom_gradient
@@ -17,7 +18,7 @@ _SMALLEST_STEP = 1e-12
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class LearnedStepQuantizer(keras.Layer):
+class LearnedStepQuantizer(keras.Layer, Readable):
     """`step * round(clip(x / step, -Q_N, Q_P))`, with a step that is learnt.
 
     The step is 1 until the first training batch sets it to `2 * mean(|x|) / sqrt(Q_P)`. Its
@@ -113,9 +114,6 @@ class LearnedStepQuantizer(keras.Layer):
         step_scale = ops.rsqrt(ops.cast(count, values.dtype) * self._highest)
         quantized = _quantize(values, step, step_scale, self._lowest, self._highest, shared)
         return ops.cast(quantized, self.compute_dtype)
-
-    def _kgrad_keeps_rows(self) -> bool:
-        return True
 
     def compute_output_shape(self, input_shape: Structure) -> Structure:
         return input_shape

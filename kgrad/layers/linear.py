@@ -6,6 +6,7 @@ import keras
 from keras import activations, constraints, initializers, ops, regularizers
 
 from kgrad._backend import NAME, Tensor, native
+from kgrad._core.protocols import Affine
 from kgrad._core.taps import is_replaced, untapped
 from kgrad._core.tensors import dtype_of
 from kgrad._core.types import Config, Rule, Shape
@@ -16,7 +17,7 @@ from kgrad.layers._low_rank import LowRankAdaptable
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Linear(LowRankAdaptable):
+class Linear(LowRankAdaptable, Affine):
     """`activation(inputs @ kernel + bias)`, on the last axis of inputs of any rank.
 
     It takes the arguments of `keras.layers.Dense`, has the same weights, and trains to the same
@@ -38,7 +39,6 @@ class Linear(LowRankAdaptable):
     """
 
     # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass.
-    _kgrad_plain_affine = True
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class Linear(LowRankAdaptable):
 
         return outputs, grad
 
-    def _kgrad_keeps_rows(self) -> bool:
+    def _keeps_rows(self) -> bool:
         """Spares kgrad a probe of this class. It has no effect in a subclass."""
         return is_stock_function(untapped(self.activation)) and not is_replaced(self, "affine")
 

@@ -13,6 +13,7 @@ from kgrad._backend.keras_internals import serialize_shared
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import Tap
 from kgrad._core.plain_layers import unfused, without_remat
+from kgrad._core.protocols import Adds, Readable
 from kgrad._core.state import isolated
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import tapped
@@ -33,7 +34,7 @@ from kgrad._structure.tasks import preprocessor_of
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Overridden(Wrapper):
+class Overridden(Wrapper, Readable):
     """`model`, with the input gradients of some layers or activations replaced.
 
     It shares the weights of `model`, which keep their own gradients. `model` itself is unchanged.
@@ -57,6 +58,8 @@ class Overridden(Wrapper):
         >>> kgrad.gradient(through, [[-1.0, 1.0]]).tolist()
         [[1.0, 1.0]]
     """
+
+    _adds = Adds.RULES
 
     def __init__(
         self,
@@ -159,13 +162,10 @@ class Overridden(Wrapper):
                 }
             )
 
-    def _kgrad_keeps_rows(self) -> bool:
+    def _keeps_rows(self) -> bool:
         return not any(
             map(callable, [*self._rules.by_layer.values(), *self._rules.by_activation.values()])
         )
-
-    def _kgrad_forward(self) -> keras.Model:
-        return self.model
 
     def _taps(self) -> list[Tap]:
         def find() -> list[Tap]:

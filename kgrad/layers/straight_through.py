@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor
+from kgrad._core.protocols import Readable
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Config, Rule, Structure
 from kgrad._rules.decorator import custom_gradient
@@ -31,7 +32,7 @@ _SURROGATES: dict[str, Function] = {
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class StraightThrough(keras.Layer):
+class StraightThrough(keras.Layer, Readable):
     """Returns exactly `function(x)`, with the gradient of `surrogate(x)`.
 
     Args:
@@ -80,7 +81,7 @@ class StraightThrough(keras.Layer):
     def from_config(cls, config: Config) -> Self:
         return cls(**deserialize_settings(config, "function", "surrogate"))
 
-    def _kgrad_keeps_rows(self) -> bool:
+    def _keeps_rows(self) -> bool:
         return not callable(self.function) and not callable(self.surrogate)
 
     def _resolved(self) -> tuple[Function, Function]:

@@ -12,6 +12,7 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import compiled_loss
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
+from kgrad._core.protocols import Adds, SharesPass
 from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated, on_the_side
 from kgrad._core.structures import present_leaves
@@ -26,8 +27,10 @@ from kgrad.regularizers._shared_pass import SharedPass
 _BYPASSED = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
 
-class Penalized(ReadsRawData):
+class Penalized(ReadsRawData, SharesPass):
     """A subclass provides `regularizers`, their `penalty_trackers` and `preprocess`."""
+
+    _adds = Adds.TRAINING
 
     @native.untraced
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
@@ -74,9 +77,6 @@ class Penalized(ReadsRawData):
         """Export the inner model."""
         self._net.export(*args, **kwargs)
 
-    def _kgrad_wrapped(self) -> keras.Model:
-        return self.model
-
     @property
     def _net(self) -> keras.Model:
         return unwrap(self.model)
@@ -113,8 +113,7 @@ class Penalized(ReadsRawData):
         return targets_for(for_inputs(self._net, x, self.preprocess), x, y, sample_weight)
 
     @contextlib.contextmanager
-    def _kgrad_step(self) -> Iterator[None]:
-        """Within this, `call` keeps its pass for `compute_loss` to differentiate."""
+    def _sharing_pass(self) -> Iterator[None]:
         running.kept_passes[id(self)] = {}
         try:
             yield

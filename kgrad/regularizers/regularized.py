@@ -59,12 +59,12 @@ class Regularized(Penalized, KeepsWeights):
 
     @native.untraced
     def train_step(self, *args: Any) -> Structure:
-        with self._kgrad_step():
+        with self._sharing_pass():
             return super().train_step(*args)
 
     @native.untraced
     def test_step(self, *args: Any) -> Structure:
-        with self._kgrad_step():
+        with self._sharing_pass():
             return super().test_step(*args)
 
     def save_own_variables(self, store: Any) -> None:

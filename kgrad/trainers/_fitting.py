@@ -55,28 +55,28 @@ def _in_phase(phase: str, name: str) -> Callable[..., Any]:
 
 
 class Fitted(PreparedModel, KeepsWeights):
-    _kgrad_training: Training
+    _trainer_state: Training
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls, *args, **kwargs)
-        vars(model)["_kgrad_training"] = Training((args, kwargs))
+        vars(model)["_trainer_state"] = Training((args, kwargs))
         return model
 
     @property
     def built(self) -> bool:
         # A trainer may never be called, so it counts as built once its networks are.
-        if self._kgrad_training.is_built:
+        if self._trainer_state.is_built:
             return True
         is_ready = not has_own_build(self) and not any(map(lacks_weights, self.layers))
         return is_ready and bool(self.weights)
 
     @built.setter
     def built(self, value: bool) -> None:
-        self._kgrad_training.is_built = value
+        self._trainer_state.is_built = value
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        plan = self._kgrad_training.plans.get(self._kgrad_training.phase)
+        plan = self._trainer_state.plans.get(self._trainer_state.phase)
         if plan is None:
             return possible_metrics(self)
         # In a step, `compute_metrics` must not return the means of the step's earlier logs.
@@ -116,7 +116,7 @@ class Fitted(PreparedModel, KeepsWeights):
 
     @contextlib.contextmanager
     def _phase(self, phase: str) -> Iterator[None]:
-        state = self._kgrad_training
+        state = self._trainer_state
         before, state.phase = state.phase, phase
         try:
             yield
@@ -125,11 +125,11 @@ class Fitted(PreparedModel, KeepsWeights):
             state.phase = before
 
     def _outside(self) -> Sequence[keras.Variable]:
-        plan = self._kgrad_training.plans.get(self._kgrad_training.phase)
+        plan = self._trainer_state.plans.get(self._trainer_state.phase)
         return plan.outside if plan else ()
 
-    def _kgrad_prepare(self, epochs: Any, batch: Any) -> None:
-        phase, plans = self._kgrad_training.phase, self._kgrad_training.plans
+    def _prepare_steps(self, epochs: Any, batch: Any) -> None:
+        phase, plans = self._trainer_state.phase, self._trainer_state.plans
         if phase in plans:
             return
         if epochs is not None:
@@ -144,7 +144,7 @@ class Fitted(PreparedModel, KeepsWeights):
                 self.build(map_present(lambda leaf: (None, *leaf.shape[1:]), x))
             step = functools.partial(self._logs, phase)
             plan = rehearse(self, step, batch, is_training=phase == TRAINING)
-        self._kgrad_mark_built()
+        self._mark_built()
         if phase == TRAINING:
             self._build_optimizer()
             steps.start_replicas(self.weights)
@@ -154,7 +154,7 @@ class Fitted(PreparedModel, KeepsWeights):
         return scalar_logs(getattr(self, phase)(batch), phase)
 
     def _run(self, phase: str, arguments: Sequence[Any]) -> Any:
-        if (plan := self._kgrad_training.plans.get(phase)) is None:
+        if (plan := self._trainer_state.plans.get(phase)) is None:
             raise RuntimeError(
                 "Keras calls `train_step` and `test_step`, with other arguments on each back end. "
                 "Call `training_step` or `train_on_batch` instead."

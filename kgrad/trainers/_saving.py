@@ -39,7 +39,7 @@ class Saved(Fitted):
         if has_own_build(self) and config["own"]:
             super().build_from_config(config["own"])
         _build_sublayers(self, config)
-        self._kgrad_mark_built()
+        self._mark_built()
 
     def get_compile_config(self) -> Config:
         config = super().get_compile_config()
@@ -63,7 +63,7 @@ class Saved(Fitted):
             self._build_optimizer()
 
     def _arguments(self) -> Config:
-        args, kwargs = self._kgrad_training.arguments
+        args, kwargs = self._trainer_state.arguments
         signature = inspect.signature(self.__init__)  # type: ignore[misc]
         config: Config = {}
         for name, value in signature.bind(*args, **kwargs).arguments.items():

@@ -102,5 +102,5 @@ class ModelTrainer(Trainer, Penalized):
         return passes if list(map(id, outputs)) == list(map(id, tree.flatten(y_pred))) else None
 
     def _logs(self, phase: str, batch: Structure) -> dict[str, Tensor]:
-        with self._kgrad_step():
+        with self._sharing_pass():
             return super()._logs(phase, batch)

@@ -10,6 +10,7 @@ from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import clear_losses
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
+from kgrad._core.protocols import TakesSteps
 from kgrad._core.state import isolated
 from kgrad._core.structures import describe
 from kgrad._core.tensors import shapes_agree
@@ -24,7 +25,7 @@ Gradients = list[Tensor | None]
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Trainer(Saved):
+class Trainer(Saved, TakesSteps):
     """A `keras.Model` with a training step of your own, the same on every back end.
 
     Override `training_step`, then `compile` and `fit` as ever. Keep networks, variables and seed
@@ -106,7 +107,7 @@ class Trainer(Saved):
         """
         chosen = optimizer_for(self, optimizer, kwargs.pop("auto_scale_loss", True))
         super().compile(chosen, *args, **kwargs, auto_scale_loss=False)
-        self._kgrad_training.plans.clear()
+        self._trainer_state.plans.clear()
 
     def compile_from_config(self, config: Config) -> None:
         if type(self).compile is not Trainer.compile:
@@ -181,7 +182,7 @@ class Trainer(Saved):
         return result
 
     @property
-    def _kgrad_has_own_step(self) -> bool:
+    def _has_own_step(self) -> bool:
         return type(self).training_step is not Trainer.training_step
 
     def _differentiate(

@@ -10,6 +10,8 @@ import pytest
 from keras import layers, ops
 
 import kgrad
+from kgrad._analysis.cache import ModelCache
+from kgrad._core.attachments import attachments
 from tests.helpers.assertions import close
 from tests.helpers.data import normal
 from tests.helpers.models import Counter, Subclassed, ending, mlp, mlp_derivatives
@@ -125,9 +127,9 @@ def test_a_variable_from_outside_the_model_is_read_afresh():
 
 
 def test_using_a_model_does_not_empty_its_cache_and_any_attribute_does(tmp_path):
-    model, cache = mlp(), "_kgrad_cache"
+    model = mlp()
     kgrad.gradient(model, X)
-    first = vars(model)[cache]
+    first = attachments(model)[ModelCache]
     model(X)
     model.compile("adam", "mse", metrics=["mae"])
     model.fit(X, X[:, :2], validation_data=(X, X[:, :2]), verbose=0)
@@ -135,10 +137,10 @@ def test_using_a_model_does_not_empty_its_cache_and_any_attribute_does(tmp_path)
     model.save(tmp_path / "model.keras")
     ending(model, layers.Identity())
     close(kgrad.gradient(model, X), mlp_derivatives(model, X)[0].sum(1))
-    assert vars(model)[cache] is first
+    assert attachments(model)[ModelCache] is first
     model.revision = 2
     kgrad.gradient(model, X)
-    assert vars(model)[cache] is not first
+    assert attachments(model)[ModelCache] is not first
 
 
 @pytest.mark.parametrize("dense", [layers.Dense, kgrad.Linear])
@@ -202,10 +204,10 @@ def test_what_a_model_writes_on_itself_hides_no_other_change():
     layer = Logging()
     model = keras.Sequential([keras.Input((3,)), layer])
     kgrad.gradient(model, X)
-    cache = vars(model)["_kgrad_cache"]
+    cache = attachments(model)[ModelCache]
     model(X)
     close(kgrad.gradient(model, X), 1)
-    assert vars(model)["_kgrad_cache"] is cache
+    assert attachments(model)[ModelCache] is cache
     layer.notes.gain = 2.0
     close(kgrad.gradient(model, X), 2)
     layer.notes.calls = 1000
@@ -220,7 +222,7 @@ def test_clear_cache_covers_what_cannot_be_seen(which, tmp_path):
     model = keras.Sequential([keras.Input((3,)), part])
     close(kgrad.gradient(model, X), 2)
     kgrad.gradient(other, X)
-    kept = vars(other)["_kgrad_cache"]
+    kept = attachments(other)[ModelCache]
     file.write_text("3")
     wrapper = kgrad.Regularized(model, [])
     kgrad.clear_cache({"model": model, "part": part, "wrapper": wrapper, "all": None}[which])

@@ -6,8 +6,6 @@ import pytest
 from keras import layers, ops
 
 import kgrad
-from kgrad._analysis.analysis import analyse_data
-from kgrad._analysis.shapes_only import shapes_only
 from kgrad._backend import native
 from kgrad._engine import loop, programs
 from kgrad._structure import paths
@@ -19,7 +17,7 @@ from tests.helpers.runtime import BACKEND
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The programs that were compiled in full, or on torch recorded, and have run."""
+    """The programs that were compiled in full and have run."""
     used, make = [], programs.program_for
     monkeypatch.setattr(native, "brief_runs", 4)
 
@@ -31,9 +29,8 @@ def compilations(monkeypatch):
 
         return run
 
-    recorded = native.recorded
-    monkeypatch.setattr(native, "recorded", lambda program: noting(recorded(program)))
-    monkeypatch.setattr(loop, "program_for", lambda *given: noting(make(*given)))
+    for module in (loop, programs):
+        monkeypatch.setattr(module, "program_for", lambda *given: noting(make(*given)))
     return used
 
 
@@ -100,33 +97,6 @@ def _noting_brief(next_for, brief):
         return program
 
     return noting
-
-
-SKIPPED = [
-    (layers.Dense(3, "gelu"), (4, 5)),
-    (layers.EinsumDense("abc,cde->abde", (None, 2, 3)), (4, 5)),
-    (layers.EinsumDense("...x,xy->...y", 3), (2, 4, 5)),
-    (layers.Conv1D(2, 3, padding="causal", dilation_rate=2), (7, 3)),
-    (layers.Conv2D(4, (2, 3), strides=(2, 1), groups=2), (7, 6, 2)),
-    (layers.DepthwiseConv2D(2, 2, "same", depth_multiplier=3), (7, 6, 2)),
-    (layers.SeparableConv1D(4, 3, 2), (8, 3)),
-    (layers.MaxPooling2D(3, 2, "same"), (7, 6, 2)),
-    (layers.AveragePooling1D(3, 2), (8, 3)),
-    (layers.ZeroPadding2D(((1, 0), (2, 3))), (3, 4, 2)),
-    (layers.BatchNormalization(dtype="mixed_float16"), (4, 5)),
-    (layers.LayerNormalization(), (4, 5)),
-    (layers.ReLU(), (4, 5)),
-]
-
-
-@pytest.mark.parametrize("layer, shape", SKIPPED, ids=[each.name for each, _ in SKIPPED])
-def test_a_dry_run_skips_the_arithmetic_of_a_layer_and_keeps_its_shape(layer, shape):
-    model, x = keras.Sequential([keras.Input(shape), layer]), normal(2, *shape)
-    real = model(x)
-    with shapes_only(analyse_data(model, x)):
-        dry = model(x)
-    assert (dry.shape, dry.dtype) == (real.shape, real.dtype)
-    assert ops.any(real != 0) and not ops.any(dry != 0)
 
 
 def test_the_output_of_an_inner_model_with_two_inputs_is_reached_only_from_inside():

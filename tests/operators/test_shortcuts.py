@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import kgrad
+from kgrad._core.protocols import Affine
 from kgrad._operators.dense_chain import DenseChain
 from kgrad._operators.leading_affine import LeadingAffine
 from tests.helpers.assertions import close
@@ -98,7 +99,7 @@ def skip_connection():
     "make",
     [
         lambda: mlp(4, dense=OwnRule),
-        lambda: mlp(4, dense=type("Copy", (keras.layers.Dense,), {"_kgrad_plain_affine": True})),
+        lambda: mlp(4, dense=type("Copy", (keras.layers.Dense, Affine), {})),
         lambda: changed(lambda layer: layer.enable_lora(2)),
         lambda: changed(lambda layer: layer.quantize("int8")),
         lambda: changed(lambda layer: setattr(layer, "call", lambda inputs: inputs[:, :3])),

@@ -88,4 +88,4 @@ def test_only_the_listed_handlers_catch_every_exception():
     found = {
         path.name for path in (ROOT / "kgrad").rglob("*.py") if pattern.search(path.read_text())
     }
-    assert found == {"probes.py", "converters.py", "recording.py", "single_file.py", "stepping.py"}
+    assert found == {"probes.py", "converters.py", "single_file.py", "stepping.py"}

@@ -46,11 +46,16 @@ def test_a_file_crosses_back_ends_after_a_bare_import(tmp_path):
     close(np.array(json.loads(printed)), kgrad.gradient(model, FIXTURE_X, wrt="last"))
 
 
+#: By function and argument, the defaults that have changed. The changelog has the upgrade steps.
+NEW_DEFAULTS = {("kgrad.integrated_gradients", "baseline"): "None"}
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES[0].parent.glob("*.json")), ids=lambda p: p.stem)
 def test_every_released_name_and_signature_stands(path):
     now = public_signatures()
     for name, released in json.loads(path.read_text()).items():
         assert name in now
+        released = [[*each[:2], NEW_DEFAULTS.get((name, each[0]), each[2])] for each in released]
         positional = [each for each in released if "POSITIONAL" in each[1]]
         assert now[name][: len(positional)] == positional, name
         assert [each for each in released if each not in now[name]] == [], name

@@ -102,7 +102,7 @@ def test_every_layer_in_the_table():
 @pytest.mark.usefixtures("compiled_at_once")
 def test_every_layer_in_a_compiled_gradient_after_its_weights_and_data_have_changed():
     inputs = [keras.Input((N,) * rank) for rank in range(1, 6)]
-    # A loop is never recorded on torch, and ids have no gradient.
+    # A model with a loop has no tiers of compiling, and ids have no gradient.
     left_out = r"Embedding|GRU|.*LSTM.*|SimpleRNN|Bidirectional|TimeDistributed"
     names = [name for name in sorted(stock.LAYERS) if not re.fullmatch(left_out, name)]
     outputs = [ops.sin(through_layer(name, inputs)) for name in names]

@@ -118,7 +118,7 @@ class TensorFlowBackend(Backend):
                 else:
                     function = tf.function(stateless, autograph=False, jit_compile=jit)
                     concrete = function.get_concrete_function(*tensors)
-                    graph, graphs[key] = concrete.graph, internals.unchecked_call(concrete)
+                    graph, graphs[key] = concrete.graph, concrete
                 internals.release_rules(graph)
             return graphs[key](*tensors)
 
@@ -242,10 +242,9 @@ class TensorFlowBackend(Backend):
 
 
 def _as_tensor(array: Any) -> Tensor:
-    """Wrap an array. `constant` has less overhead, but makes a needless copy."""
-    if not isinstance(array, np.ndarray):
-        return tf.convert_to_tensor(array)
-    return tf.constant(array) if array.nbytes < 2**17 else tf.raw_ops.Identity(input=array)
+    """`convert_to_tensor` would copy an array, where an op reads it in place."""
+    is_array = isinstance(array, np.ndarray)
+    return tf.raw_ops.Identity(input=array) if is_array else tf.convert_to_tensor(array)
 
 
 def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:

@@ -7,6 +7,7 @@ They act in kgrad's pullbacks, and in the backward pass of a tape that has recor
 import functools
 import re
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -157,16 +158,17 @@ def _dispatch(correction: Any, original: Any, op: tf.Operation, *upstreams: Tens
 def _follow_tapes() -> None:
     """Have each tape correct its backward pass if one of kgrad's pullbacks ran after it began."""
     enter, gradient = tf.GradientTape.__enter__, tf.GradientTape.gradient
+    began_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     @functools.wraps(enter)
     def noting(tape: Any) -> Any:
-        vars(tape).setdefault("_kgrad_pullbacks", pullbacks.count)
+        began_at.setdefault(tape, pullbacks.count)
         return enter(tape)
 
     @functools.wraps(gradient)
     def correcting(tape: Any, *args: Any, **kwargs: Any) -> Any:
-        # A tape without the mark began before kgrad's first pass, which is when this is installed.
-        order = pullbacks.order_since(vars(tape).get("_kgrad_pullbacks", 0))
+        # An unknown tape began before kgrad's first pass, which is when this is installed.
+        order = pullbacks.order_since(began_at.get(tape, 0))
         if flags.correcting or not order:
             return gradient(tape, *args, **kwargs)
         try:

@@ -131,11 +131,6 @@ def release_rules(graph: tf.Graph) -> None:
                     registry.pop(name, None)
 
 
-def unchecked_call(concrete: Any) -> Callable[..., Any]:
-    """Calls a concrete function on tensors that are known to fit, which saves a small call much."""
-    return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
-
-
 def is_recomputed(value: object) -> bool:
     """Whether `value` came from `tf.recompute_grad`."""
     inner = getattr(value, "__dict__", {}).get("_f")

@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
 from kgrad._backend.tensorflow.dataflow import needed_for
-from kgrad._backend.tensorflow.internals import unchecked_call
 
 # Below this many multiplications, compiling takes longer than a hundred calls would save.
 MIN_MULTIPLICATIONS = 2**25
@@ -76,9 +75,8 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
         return result, _routes_agree(operations)
 
     plain = tf.function(with_check, autograph=False).get_concrete_function(*tensors)
-    run_plain = unchecked_call(plain)
     if plain.structured_outputs[1] is None:
-        return plain.graph, lambda *arguments: run_plain(*arguments)[0]
+        return plain.graph, lambda *arguments: plain(*arguments)[0]
     runs, specs = itertools.count(1), list(map(tf.TensorSpec.from_tensor, tensors))
 
     @functools.cache
@@ -90,7 +88,7 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
 
     def run(*arguments: Tensor) -> Any:
         result, agrees = fused()(*arguments) if next(runs) > runs_to_wait else (None, False)
-        return result if agrees else run_plain(*arguments)[0]
+        return result if agrees else plain(*arguments)[0]
 
     return plain.graph, run
 

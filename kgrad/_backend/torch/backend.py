@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,15 +26,13 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.keras_scopes import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.torch import corrections, dataflow, identity, randomness, recording
+from kgrad._backend.torch import corrections, dataflow, identity, randomness
 
 _thread = threading.local()
 
 
 class TorchBackend(Backend):
     compiles = False
-    brief_runs = 32
-    recorded = staticmethod(recording.recorded)
     random_state = staticmethod(randomness.state)
     lacking_op = staticmethod(corrections.lacking_op)
 
@@ -112,7 +111,9 @@ class TorchBackend(Backend):
     def program(self, jit: bool | None) -> Program:
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
             with torch.no_grad(), Scope():
-                return fn(recording.next_batch(arrays))
+                gc.collect(1)  # `keras.tree` leaves cycles, which would keep earlier batches alive.
+                convert = keras.ops.convert_to_tensor
+                return fn([a if torch.is_tensor(a) else convert(a, a.dtype.name) for a in arrays])
 
         return run
 
