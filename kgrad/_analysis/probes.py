@@ -10,7 +10,6 @@ from kgrad._analysis.samples import Draw, Values
 from kgrad._analysis.verdicts import Verdict
 from kgrad._backend import native
 from kgrad._backend.interface import WeightsInUseError
-from kgrad._backend.keras_internals import keeping_losses
 from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running, tracing
@@ -35,7 +34,7 @@ class Probe:
         """The function of `arrays`, while those variables read as in `values`."""
 
         def quietly(tensors: Structure) -> Structure:
-            with keeping_losses(), replaced(running, "probing", True), tracing(checking=True):
+            with replaced(running, "probing", True), tracing(checking=True):
                 return self._function(tensors)
 
         variables = distinct([*self._variables, *(variable for variable, _ in values)])
@@ -93,6 +92,6 @@ def attempt(action: Callable[[], Outcome]) -> Outcome | None:
 
 def dry_run(examine: Callable[[Structure], object], arrays: Structure) -> list[keras.Variable]:
     """Call `examine` for its shapes and Python effects alone. Return the variables that it read."""
-    with isolated() as scope, keeping_losses():
+    with isolated() as scope:
         native.dry_run(examine, to_tensors(arrays))
     return list(scope.reads.values())

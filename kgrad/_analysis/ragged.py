@@ -9,7 +9,6 @@ from keras import ops, tree
 from kgrad._analysis.probes import attempt
 from kgrad._analysis.samples import draws
 from kgrad._backend import native
-from kgrad._backend.keras_internals import keeping_losses
 from kgrad._core.state import isolated
 from kgrad._core.types import Data, Structure
 from kgrad._data.arrays import as_arrays
@@ -32,7 +31,7 @@ def rows_unless_padded(model: keras.Layer, x: Data) -> Iterator[Structure] | Non
     padded = slice_rows(as_arrays(model, x, lazy=True), shortest, shortest + 1)
 
     def outputs(row: Structure) -> list[np.ndarray]:
-        with isolated(next(draws(model.variables, padded)).weights), keeping_losses():
+        with isolated(next(draws(model.variables, padded)).weights):
             return tree.flatten(as_arrays(None, model(row, training=False)))
 
     unpadded = attempt(lambda: outputs(slice_rows(x, shortest, shortest + 1)))

@@ -8,7 +8,6 @@ from keras import layers
 
 from kgrad._analysis.analysis import Analysis
 from kgrad._analysis.cache import remembered
-from kgrad._analysis.shapes_only import shapes_only
 from kgrad._backend import native
 from kgrad._core.plain_layers import without_remat
 from kgrad._core.taps import call_tap, tapped
@@ -45,7 +44,7 @@ def layer_calls(analysis: Analysis) -> list[LayerCall]:
             return result
 
         taps = [call_tap(layer, functools.partial(note, site)) for layer, site in reachable.items()]
-        with without_remat(all_layers(model)), tapped(taps), shapes_only(analysis):
+        with without_remat(all_layers(model)), tapped(taps), native.not_recording():
             model(x, training=False)
 
     analysis.dry_run(examine)

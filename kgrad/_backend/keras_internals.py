@@ -4,11 +4,12 @@ import concurrent.futures
 import contextlib
 import functools
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import keras
+
+from kgrad._backend.private_names import private
 
 Tensor = Any
 Result = TypeVar("Result")
@@ -211,7 +212,7 @@ def float64_advice() -> str:
 
 def backend_ops(name: str) -> Any:
     """The module, such as "numpy", in which Keras implements those ops for this back end."""
-    backend = sys.modules[keras.ops.sin.__module__].backend
+    backend = private(keras.ops.sin.__module__, "backend", "correct the framework's gradients")
     return getattr(getattr(backend, "ops", backend), name)  # Keras 3.16 moved them.
 
 
@@ -240,19 +241,3 @@ def graph_of(model: keras.Layer) -> keras.Function | None:
     """The graph that Keras has recorded for a Functional or Sequential model."""
     graph = model._functional if isinstance(model, keras.Sequential) else model
     return graph if isinstance(graph, keras.Function) else None
-
-
-_outermost = keras.layers.Identity(name="outermost", dtype="float32")
-
-
-@contextlib.contextmanager
-def keeping_losses() -> Iterator[None]:
-    """Lets a model be called without clearing the `losses` that its last call left.
-
-    The outermost layer of a call clears them, so another layer takes that place.
-    """
-    _outermost._get_call_context()
-    try:
-        yield
-    finally:
-        _outermost._maybe_reset_call_context()

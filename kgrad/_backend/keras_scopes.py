@@ -1,25 +1,50 @@
 """Keras's scopes and the storage of its variables. Undocumented, and pinned in `tests/backend`."""
 
 import collections
-import sys
-from collections.abc import Iterable
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import keras
 
+from kgrad._backend.patches import LastingPatches, Table
+from kgrad._backend.private_names import private
+
 Tensor = Any
+
+
+class _Open(threading.local):
+    #: The innermost of kgrad's scopes on this thread.
+    scope: "Scope | None" = None
+
+
+_open = _Open()
 
 
 class Scope(keras.StatelessScope):
     """A stateless scope that nests, and records what happens in it.
 
-    Variables read as in `values` (uncast), else as in the enclosing scope. Assignments and
-    `add_loss` terms stay inside until `replay` is given them.
+    Assignments and changes to the layers' `losses` stay inside until `replay` is called.
+
+    Args:
+        values: What variables read as, uncast. The others read as in the enclosing scope.
+        in_place: Whether a gradient passes by an assignment, as it does where variables are changed
+            in place. Otherwise it goes into the assigned value. Inner scopes inherit this.
+        keeps_values: If not, the scope only notes which variables are assigned. A value from a
+            traced branch could not be used after that branch.
     """
 
-    def __init__(self, values: Iterable[tuple[keras.Variable, Tensor]] = ()) -> None:
+    def __init__(
+        self,
+        values: Iterable[tuple[keras.Variable, Tensor]] = (),
+        *,
+        in_place: bool = False,
+        keeps_values: bool = True,
+    ) -> None:
         super().__init__(collect_losses=True)
         self.state_mapping.update((id(variable), value) for variable, value in values)
+        self.is_in_place, self.keeps_values = in_place, keeps_values
         self.original_scope: Any = None
         #: Every variable that was read, by id, in the order of first reading.
         self.reads: dict[int, keras.Variable] = {}
@@ -27,18 +52,23 @@ class Scope(keras.StatelessScope):
         self.earlier: keras.StatelessScope | None = None
         #: How often each variable was assigned, by id.
         self.assignments: collections.Counter[int] = collections.Counter()
-        #: Whether a gradient passes by an assignment, as it does where variables are changed in
-        #: place. Otherwise it goes into the assigned value. Inner scopes inherit this.
-        self.is_in_place = False
-        #: If not, it only notes assignments. A value from a traced branch cannot be used after it.
-        self.keeps_values = True
+        #: Each loss that was added and not cleared since, after the layer that added it.
+        self.added_losses: list[tuple[keras.Layer, Tensor]] = []
         self._assigned: dict[int, keras.Variable] = {}
-        self._loss_owners: dict[int, keras.Layer] = {}
+        self._cleared: dict[int, keras.Layer] = {}
 
     def __enter__(self) -> Self:
+        for patches in scope_patches:
+            with contextlib.suppress(NotImplementedError):  # The feature that needs them raises it.
+                patches.install()
         super().__enter__()
+        self._outer, _open.scope = _open.scope, self
         self.is_in_place |= getattr(self.original_scope, "is_in_place", False)
         return self
+
+    def __exit__(self, *error: Any) -> None:
+        _open.scope = self._outer
+        super().__exit__(*error)
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         self.reads.setdefault(id(variable), variable)
@@ -64,13 +94,19 @@ class Scope(keras.StatelessScope):
             super().add_update((variable, value))
 
     def add_loss(self, loss: Tensor) -> None:
-        # A loss counts only for the layer that added it, and `Layer.add_loss` does not say which.
-        self._loss_owners[id(loss)] = sys._getframe(1).f_locals["self"]
-        super().add_loss(loss)
+        """Keras calls this only if the patches that tell the scope of the layer are missing."""
+        _owned_losses.install()
+
+    def clear_losses(self, layer: keras.Layer) -> None:
+        self._cleared[id(layer)] = layer
+        if self.added_losses:
+            inside = set(map(id, layer._flatten_layers()))
+            self.added_losses = [pair for pair in self.added_losses if id(pair[0]) not in inside]
 
     def effects(self) -> tuple[list[Tensor], list[Tensor]]:
         """The assigned values and the added losses."""
-        return [self.state_mapping[key] for key in self._assigned], list(self.losses)
+        values = [self.state_mapping[key] for key in self._assigned]
+        return values, [loss for _, loss in self.added_losses]
 
     @property
     def assigned(self) -> list[keras.Variable]:
@@ -95,24 +131,69 @@ class Scope(keras.StatelessScope):
         values, losses = effects or self.effects()
         for variable, value in zip(self._assigned.values(), values):
             variable.assign(value)
-        for original, loss in zip(self.losses, losses):
-            self._loss_owners[id(original)].add_loss(loss)
-        if self.original_scope is not None and self.losses:
-            # Layers know their losses by id, so no later tensor may reuse one of these.
-            self.original_scope.__dict__.setdefault("retired_scopes", []).append(self)
+        for layer in self._cleared.values():
+            layer._clear_losses()
+        for (layer, _), loss in zip(self.added_losses, losses):
+            keras.Layer.add_loss(layer, loss)
+
+
+def _innermost() -> Any:
+    """The innermost stateless scope, which need not be kgrad's, or `None`."""
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        return probe.original_scope
+
+
+def _open_scopes() -> Iterator[Any]:
+    scope = _innermost()
+    while scope is not None:
+        yield scope
+        scope = scope.original_scope
+
+
+def in_own_scope() -> bool:
+    """Whether the innermost stateless scope is a `Scope`."""
+    return _open.scope is not None and _open.scope is _innermost()
+
+
+def _add_loss(original: Any, layer: keras.Layer, loss: Any) -> None:
+    losses = keras.tree.flatten(loss)
+    if not all(map(keras.ops.is_tensor, losses)):
+        original(layer, loss)  # This raises Keras's own error.
+    _innermost().added_losses += [(layer, each) for each in losses]
+
+
+def _loss_patches() -> Table:
+    """Keras keeps on each layer which of a scope's losses are its own, and a call wipes that."""
+    for name in ("Layer._get_own_losses", "Layer._clear_losses"):
+        private("keras", name, "differentiate a layer that calls `add_loss`")
+    return {
+        (keras.Layer, "add_loss"): _add_loss,
+        (keras.Layer, "_clear_losses"): lambda _, layer: _innermost().clear_losses(layer),
+        (keras.Layer, "_get_own_losses"): lambda _, layer: [
+            loss for owner, loss in _innermost().added_losses if owner is layer
+        ],
+    }
+
+
+_owned_losses = LastingPatches(_loss_patches, when=in_own_scope)
+#: What makes a scope whole. The first scope that is opened installs them.
+scope_patches = [_owned_losses]
+
+
+def patch_scopes(table: Table | Callable[[], Table]) -> None:
+    """Have code that bypasses Keras's variables follow a `Scope`, by means of these patches."""
+    scope_patches.append(LastingPatches(table, when=in_own_scope))
 
 
 def scoped_value(variable: keras.Variable) -> tuple[bool, Tensor | None]:
     """Whether a stateless scope is open, and the value that it gives `variable`."""
-    with keras.StatelessScope(initialize_variables=False) as probe:
-        scope = probe.original_scope
+    scope = _innermost()
     return (False, None) if scope is None else (True, scope.get_current_value(variable))
 
 
 def current_values(variables: Iterable[keras.Variable]) -> list[Tensor]:
     """What the variables read as, but not cast to the dtype of a layer that is running."""
-    with keras.StatelessScope(initialize_variables=False) as probe:
-        scope = probe.original_scope
+    scope = _innermost()
 
     def value_of(variable: keras.Variable) -> Tensor:
         value = None if scope is None else scope.get_current_value(variable)
@@ -129,16 +210,22 @@ def _own_value(variable: keras.Variable) -> Tensor | None:
 
 
 def in_stateless_scope() -> bool:
-    with keras.StatelessScope(initialize_variables=False) as probe:
-        return probe.original_scope is not None
+    return _innermost() is not None
+
+
+def has_other_values() -> bool:
+    """Whether an open scope gives any variable a value of its own."""
+    return any(scope.state_mapping or getattr(scope, "earlier", None) for scope in _open_scopes())
+
+
+def in_user_scope() -> bool:
+    """Whether other weights are in place for a result, and not just for a probe."""
+    return getattr(_innermost(), "is_in_place", False)
 
 
 def in_discovery() -> bool:
     """Whether a trace only finds out which variables it uses, and is then thrown away."""
-    with keras.StatelessScope(initialize_variables=False) as scope:
-        while scope is not None and getattr(scope, "keeps_values", True):
-            scope = scope.original_scope
-    return scope is not None
+    return not all(getattr(scope, "keeps_values", True) for scope in _open_scopes())
 
 
 def in_symbolic_scope() -> bool:

@@ -3,21 +3,16 @@
 import contextlib
 import itertools
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kgrad._backend.shared_setting import Patches, replaced
+from kgrad._backend.patches import Patches
+from kgrad._backend.private_names import private
+from kgrad._backend.shared_setting import replaced
 
-_LOSSES = sys.modules[keras.Loss.__module__]
-#: The functions by which, on TensorFlow, a loss is divided by the number of replicas and restored.
-REPLICA_SCALING = [
-    (_LOSSES, "scale_loss_for_distribution"),
-    (_LOSSES, "unscale_loss_for_distribution"),
-]
 #: The method by which TensorFlow's optimizers add up the replicas' gradients.
 REPLICA_SUM = "_all_reduce_sum_gradients"
 #: By their number, the lists that `fit`, `evaluate` and `predict` carry on JAX.
@@ -66,6 +61,15 @@ def with_portable_optimizers(config: Any) -> Any:
     return {key: with_portable_optimizers(value) for key, value in config.items()}
 
 
+def replica_scaling() -> list[tuple[Any, str]]:
+    """The functions that divide a loss by TensorFlow's number of replicas, and undo that."""
+    module, names = keras.Loss.__module__, ("scale", "unscale")
+    places = [(sys.modules[module], f"{name}_loss_for_distribution") for name in names]
+    for _, name in places:
+        private(module, name, "run a step of one's own")
+    return places
+
+
 def batch_specs(epochs: Any) -> Any:
     """The specs of the batches that an iterator of TensorFlow's `fit` gives."""
     return epochs._distributed_dataset.element_spec
@@ -73,34 +77,6 @@ def batch_specs(epochs: Any) -> Any:
 
 def clear_losses(layer: keras.Layer) -> None:
     layer._clear_losses()
-
-
-def _noting_losses(original: Any, layer: keras.Layer) -> None:
-    for notes in _noted.stack:
-        notes.setdefault(id(layer), (layer, list(layer._losses), set(layer._loss_ids)))
-    original(layer)
-
-
-class _Noted(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[dict[int, Any]] = []
-
-
-_noted, _noting = _Noted(), Patches({(keras.Layer, "_clear_losses"): _noting_losses})
-
-
-@contextlib.contextmanager
-def restoring_losses() -> Iterator[None]:
-    """Each call of a model clears its `losses`. After this context it has the earlier ones back."""
-    _noted.stack.append({})
-    try:
-        with _noting.applied():
-            yield
-    finally:
-        for layer, losses, ids in _noted.stack.pop().values():
-            layer._losses[:] = losses
-            layer._loss_ids.clear()
-            layer._loss_ids.update(ids)
 
 
 def carried(model: keras.Model, state: Sequence[Any]) -> list[list[keras.Variable]]:
@@ -112,9 +88,14 @@ def carried(model: keras.Model, state: Sequence[Any]) -> list[list[keras.Variabl
 
 
 def hand_back(model: keras.Model, state: Sequence[Any]) -> None:
-    """Leave `state` where `jax_state_sync` finds it, which `fit` does only after a whole step."""
+    """Leave `state` where `take_back` finds it, which `fit` does only after a whole step."""
     names = (f"{kind}_variables" for kind in _CARRIED[len(state)])
     vars(model).update(_jax_state=dict(zip(names, state)), _jax_state_synced=False)
+
+
+def take_back(model: keras.Model) -> None:
+    """Give the variables the state that JAX's `fit` holds. Keras 3.16 renamed the method."""
+    (getattr(model, "state_sync", None) or model.jax_state_sync)()
 
 
 def laid_out_with(

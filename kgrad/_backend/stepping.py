@@ -31,10 +31,6 @@ class Stepping:
     def is_tracing(self) -> bool:
         return False
 
-    def substituting(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which code that bypasses Keras's variables follows a scope, or refuses."""
-        return contextlib.nullcontext()
-
     def released(self, tensor: Tensor) -> Tensor:
         """The result of a pass, without its graph if nothing can differentiate it any more."""
         return tensor

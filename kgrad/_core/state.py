@@ -2,19 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import keras
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
-from kgrad._backend.keras_internals import keeping_losses
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.passes import running
 from kgrad._core.structures import leaves_of, map_present, replace_leaves
 from kgrad._core.types import Structure
 
-Result = TypeVar("Result")
 #: Makes a context in which the framework's own generator repeats the same draws.
 Randomness: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -36,12 +34,9 @@ def isolated(
         yield scope
 
 
-def on_the_side(model: keras.Layer, action: Callable[[], Result]) -> Result:
-    """Run `action` isolated, in the middle of a training step that it must not disturb."""
-    # These are copies, since the training pass may later update the originals in place.
-    state = [(variable, native.read(variable)) for variable in model.non_trainable_variables]
-    with isolated(state), keeping_losses():
-        return action()
+def present_state(model: keras.Layer) -> list[tuple[keras.Variable, Tensor]]:
+    """Copies of the model's state, for a pass that is pulled back after the originals change."""
+    return [(variable, native.read(variable)) for variable in model.non_trainable_variables]
 
 
 def run_program(

@@ -25,7 +25,7 @@ def call_tap(layer: Any, hook: Callable[[Any, Any], Any]) -> Tap:
 def untapped(function: Any) -> Any:
     """The original of a function that a tap, perhaps on another thread, has wrapped."""
     is_shadow = inspect.isfunction(function) and function in _shadows
-    return function.__wrapped__ if is_shadow else function  # type: ignore[attr-defined]
+    return function.__wrapped__ if is_shadow else function
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ import numpy as np
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Program
-from kgrad._backend.keras_internals import keeping_losses
 from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running
@@ -80,7 +79,7 @@ class Step(NamedTuple):
             *parts, values = tensors
             if native.compiles and not query.is_current():
                 query.analysis.cache.expire()  # This program is not what its key says.
-            with Scope(zip((variable for variable, _ in self.state), values)), keeping_losses():
+            with Scope(zip((variable for variable, _ in self.state), values)):
                 return kernel(query, Batch(*parts))
 
         arrays = [*self.batch[:-1], list(shared), [value for _, value in self.state]]

@@ -1,7 +1,7 @@
 """One pass of a function without arguments, differentiated in the variables that it reads."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -19,15 +19,6 @@ from kgrad._function.detours import without_detours
 
 #: Returns scalars to differentiate, and anything else.
 Losses = Callable[[], tuple[list[Tensor], Any]]
-
-
-@contextlib.contextmanager
-def substituted(weights: Sequence[keras.Variable], values: Sequence[Tensor]) -> Iterator[Scope]:
-    """A scope in which the `weights` read as `values`."""
-    scope = Scope(zip(weights, values))
-    scope.is_in_place = True
-    with tracing(of_weights=True), steps.substituting(), scope:
-        yield scope
 
 
 class WeightPass:
@@ -57,12 +48,12 @@ class WeightPass:
         )
 
         def run(values: list[Tensor]) -> Structure:
-            with (
-                contextlib.nullcontext(Scope())
-                if is_watched
-                else substituted(weights, values) as scope
-            ):
+            scope = Scope(zip(weights, values), in_place=True)
+            if is_watched:
                 y, aux = f()
+            else:
+                with tracing(of_weights=True), scope:
+                    y, aux = f()
             auxes.append((tree.flatten(aux), aux, scope))
             return y
 

@@ -29,7 +29,7 @@ def run_unrecorded(call: Call) -> tuple[Structure, Rule]:
     arguments = [with_mask(ops.stop_gradient(x), get_mask(x)) for x in call.primals]
     with unrecorded(zip(variables, current_values(variables))) as scope:
         result = call.at(arguments).run()
-    if scope.losses:
+    if scope.added_losses:
         raise ValueError(
             f"With `order=1`, a loss that is added inside {call.owner} would train nothing. Add "
             "it, or the activity regularizer, outside that function, or leave `order` out."

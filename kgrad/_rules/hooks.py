@@ -104,7 +104,7 @@ class LayerHook(Hook):
             own = call(*tree.map_structure(stopped, args))
         state = [(variable, native.read(variable)) for variable in scope.reads.values()]
         unseen = functools.partial(only_overrides, running.overrides, all_layers(self._layer))
-        if scope.losses:  # They must reach the inputs, so they come from a pass with no cut.
+        if scope.added_losses:  # They must reach the inputs, so they come from a pass with no cut.
             with Scope() as scope, randomness(), unseen():
                 call(*args)
         scope.replay()

@@ -6,6 +6,7 @@ from keras import ops, tree
 
 from kgrad._analysis.probes import dry_run
 from kgrad._backend.keras_internals import compiled_loss, undivided
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.lazy import lazy
 from kgrad._core.masks import with_mask
 from kgrad._core.state import run_program
@@ -14,7 +15,7 @@ from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
 from kgrad._solvers.chunks import require_rows_of_outputs, split
-from kgrad._solvers.terms import LossTerms, Measurement, compiled_metrics, fresh_step, not_in_parts
+from kgrad._solvers.terms import LossTerms, Measurement, compiled_metrics, not_in_parts
 from kgrad._structure.tasks import preprocessor_of
 
 
@@ -80,7 +81,8 @@ class Evaluation:
             seen.append(outputs)
             return outputs
 
-        with fresh_step(self.model):
+        with Scope():
+            self.model.reset_metrics()
             loss = total_loss(self.model, batch.x, *batch.argument, training=False, edit=noting)
             return self._metrics(batch, seen[0]) | {"loss": loss}
 
@@ -92,7 +94,8 @@ class Evaluation:
         """A kernel. The compiled metrics see all rows at once, so they need not be means."""
         model, (states, outputs, masks) = self.model, batch.shared
         y_pred = tree.pack_sequence_as(outputs, list(map(with_mask, tree.flatten(outputs), masks)))
-        with fresh_step(model):
+        with Scope():
+            model.reset_metrics()
             for variable, state in zip(self._terms.tracked, states):
                 variable.assign(state)
             y, sample_weight = batch.argument

@@ -1,8 +1,7 @@
 """A loss and its metrics as terms, so that the results of chunks add up to those of all rows."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -79,7 +78,8 @@ class LossTerms:
         return distinct(variable for metric in own for variable in metric.variables)
 
     def measure(self, batch: Batch) -> Measurement:
-        with fresh_step(self.model):
+        with Scope():
+            self.model.reset_metrics()
             values, counts, outputs = self(batch)
             states = [ops.convert_to_tensor(variable.value) for variable in self.tracked]
         is_rounding = ops.abs(values[-1]) <= _ROUNDING * ops.sum(ops.abs(values[:-1]))
@@ -110,15 +110,6 @@ class LossTerms:
             raise not_in_parts(model)
         found = share_candidates(whole, chunks, counts)[kinds, :, range(len(kinds))].T
         return np.where(kinds < 0, np.nan, found)
-
-
-@contextlib.contextmanager
-def fresh_step(model: keras.Model) -> Iterator[None]:
-    """Within this the metrics start from nothing, and no assignment is kept."""
-    # Weight regularizers read their weights from the innermost scope's own mapping.
-    with Scope((each, each.value) for each in model.trainable_weights):
-        model.reset_metrics()
-        yield
 
 
 def compiled_metrics(model: keras.Model) -> list[keras.Metric]:

@@ -8,14 +8,13 @@ import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
-from kgrad._backend.keras_scopes import current_values
-from kgrad._backend.keras_training import restoring_losses
-from kgrad._core.passes import running
+from kgrad._backend.keras_scopes import Scope, current_values
+from kgrad._core.passes import running, tracing
 from kgrad._core.plain_layers import unfused
 from kgrad._core.state import frozen_randomness, isolated
 from kgrad._core.structures import describe, distinct
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
-from kgrad._operators.weight_pass import losses_and_gradients, one_loss, substituted
+from kgrad._operators.weight_pass import losses_and_gradients, one_loss
 from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
 
 Weights: TypeAlias = keras.Layer | Sequence[keras.Variable]
@@ -86,11 +85,9 @@ def using_weights(
     """
     variables = _variables(weights)
     tensors = _as_values_of(variables, values)
-    with contextlib.ExitStack() as stack:
-        if discard_updates:
-            stack.enter_context(frozen_randomness()())
-            stack.enter_context(restoring_losses())
-        scope = stack.enter_context(substituted(variables, tensors))
+    randomness = frozen_randomness() if discard_updates else contextlib.nullcontext
+    scope = Scope(zip(variables, tensors), in_place=True)
+    with tracing(of_weights=True), randomness(), scope:
         yield
     if not discard_updates:
         scope.forget(variables)

@@ -10,7 +10,6 @@ from keras import ops, tree
 from kgrad._analysis.verdicts import require_own_rows
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_scopes import Scope, current_values
-from kgrad._backend.keras_training import restoring_losses
 from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, stopped
@@ -111,7 +110,7 @@ class Context:
             _in_place_of(old, new) if is_float(old) else old
             for old, new in zip(leaves_of(self.inputs), given)
         ]
-        with self._function.analysis.inferring(), isolated(self._shared.state), restoring_losses():
+        with self._function.analysis.inferring(), isolated(self._shared.state):
             _, run = self._function.open(self._shared.x, False, known=self.inputs)
             return run(tree.pack_sequence_as(self.inputs, leaves))
 

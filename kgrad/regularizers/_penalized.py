@@ -14,7 +14,7 @@ from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
 from kgrad._core.protocols import Adds, SharesPass
 from kgrad._core.replicas import unless_empty
-from kgrad._core.state import isolated, on_the_side
+from kgrad._core.state import isolated, present_state
 from kgrad._core.structures import present_leaves
 from kgrad._core.types import Structure
 from kgrad._data.preprocessing import for_inputs, targets_for
@@ -134,10 +134,11 @@ class Penalized(ReadsRawData, SharesPass):
                 points[-1], functools.partial(SharedPass, function, tensors, training)
             )
         # The real pass goes last, so that all start from the same seeds and moving statistics.
-        made = {
-            point: make() if keep_effects and point == points[0] else on_the_side(self._net, make)
-            for point, make in reversed(makers.items())
-        }
+        made = {}
+        for point, make in reversed(makers.items()):
+            is_real = keep_effects and point == points[0]
+            with contextlib.nullcontext() if is_real else isolated(present_state(self._net)):
+                made[point] = make()
         return {index: (made[point], functions[index]) for index, point in enumerate(points)}
 
 

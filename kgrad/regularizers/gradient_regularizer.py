@@ -12,8 +12,7 @@ from kgrad._analysis.analysis import warn_of_integers_left_out
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_scopes import Scope, is_seed_state
-from kgrad._backend.keras_training import restoring_losses
-from kgrad._core.state import on_the_side
+from kgrad._core.state import isolated, present_state
 from kgrad._core.structures import describe
 from kgrad._core.tensors import at_least_float32, dtype_of
 from kgrad._core.types import Config, Data, LossLike, Structure, TargetLike, Wrt
@@ -117,8 +116,8 @@ class GradientRegularizer(FactorLayer):
         if training:
             shared = _with_dropout(inner, lambda: SharedPass(function, x, training=True))
         else:
-            with function.analysis.inferring():
-                shared = on_the_side(inner, lambda: SharedPass(function, x, training=False))
+            with function.analysis.inferring(), isolated(present_state(inner)):
+                shared = SharedPass(function, x, training=False)
         y, sample_weight = targets_for(function.model, x, y, sample_weight)
         return self._value(shared, function, DataLoss(loss, y=y), sample_weight)
 
@@ -171,7 +170,7 @@ def _with_dropout(model: keras.Layer, make: Callable[[], SharedPass]) -> SharedP
             f"In training, layer '{coupling[0].name}' mixes the rows of a batch, so an example has "
             "no gradient of its own. Pass `training=False`, or use `LayerNormalization`."
         )
-    with Scope() as scope, restoring_losses():
+    with Scope() as scope:
         shared = make()
     for variable, value in zip(scope.assigned, scope.effects()[0]):
         if is_seed_state(variable):

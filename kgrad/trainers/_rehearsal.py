@@ -15,7 +15,7 @@ from kgrad._analysis.probes import attempt
 from kgrad._backend import Tensor, steps
 from kgrad._backend.keras_internals import own_metrics
 from kgrad._backend.keras_training import clear_losses, deferring_variables
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.patches import Patches
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.lazy import lazy
 from kgrad._core.state import isolated
@@ -91,7 +91,6 @@ def rehearse(
             steps.trace(run, batch)
         else:
             run(batch)
-    clear_losses(model)
     of_metrics = [variable for metric in metrics for variable in metric.variables]
     of_optimizer = model.optimizer.variables if is_training else []
     known = set(map(id, [*model.variables, *of_metrics, *of_optimizer]))

@@ -11,6 +11,7 @@ from keras import layers, ops
 
 from kgrad._backend import keras_internals as internals
 from kgrad._backend import keras_scopes as scopes
+from kgrad._backend.keras_scopes import Scope
 from kgrad._core.masks import get_mask, with_mask
 from tests.helpers.assertions import close
 
@@ -103,14 +104,16 @@ def test_the_graph_of_a_model_and_its_order():
     assert internals.graph_of(keras.Sequential([layers.Dense(2)])) is None
 
 
-def test_a_call_can_keep_the_losses_of_the_last():
+def test_a_scope_has_losses_of_its_own_until_it_is_replayed():
     layer = layers.ActivityRegularization(l1=1.0)
     layer(np.ones((1, 3)))
-    with internals.keeping_losses():
-        layer(np.ones((1, 3)))
-    assert len(layer.losses) == 2
-    layer(np.ones((1, 3)))
-    assert len(layer.losses) == 1
+    with Scope() as scope:
+        layer(np.ones((1, 1)))
+        layer(np.ones((1, 2)))
+        assert list(map(float, layer.losses)) == [2]
+    assert list(map(float, layer.losses)) == [3]
+    scope.replay()
+    assert list(map(float, layer.losses)) == [2]
 
 
 def test_the_regularizers_reach_the_losses_through_one_method():

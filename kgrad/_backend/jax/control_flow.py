@@ -8,7 +8,7 @@ import keras
 
 from kgrad._backend.interface import Tensor
 from kgrad._backend.keras_scopes import Scope, current_values
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.patches import Patches
 
 Values = list[Tensor]
 

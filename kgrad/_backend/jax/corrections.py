@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from kgrad._backend import forms
 from kgrad._backend.interface import Tensor
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.patches import Patches
 
 # With this many terms, the series of `i0` is exact in float64 for arguments below 1.
 _BESSEL_TERMS = 10

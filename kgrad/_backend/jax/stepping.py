@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import keras
 
 from kgrad._backend.interface import Tensor, WeightsInUseError
+from kgrad._backend.jax import scopes
 from kgrad._backend.jax.control_flow import with_assignments
-from kgrad._backend.keras_scopes import Scope, stored_value
+from kgrad._backend.keras_scopes import Scope, patch_scopes, scope_patches, stored_value
 from kgrad._backend.keras_training import (
     carried,
     deferring_variables,
     hand_back,
     laid_out_with,
     single_executions,
+    take_back,
 )
 from kgrad._backend.stepping import Stepping, naming_mistakes
 
@@ -93,7 +95,7 @@ class JaxStepping(Stepping):
         return run
 
     def settle(self, model: keras.Model) -> None:
-        model.jax_state_sync()
+        take_back(model)
 
 
 class _Compiled:
@@ -108,8 +110,7 @@ class _Compiled:
     def __call__(self, arrays: list[Any]) -> Any:
         if self._variables is None:
             # New variables get their values as this scope ends, which is outside the trace.
-            with Scope() as scope, deferring_variables.applied():
-                scope.keeps_values = False
+            with Scope(keeps_values=False) as scope, deferring_variables.applied():
                 jax.eval_shape(lambda tensors: self._fn(tensors), arrays)
             self._variables = scope.used
         values = list(map(stored_value, self._variables))
@@ -178,4 +179,6 @@ def _uninterrupted() -> Iterator[None]:
         signal.raise_signal(signal.SIGINT)
 
 
+patch_scopes(scopes.table)
+scope_patches.append(scopes.surviving_errors)
 STEPPING = JaxStepping()

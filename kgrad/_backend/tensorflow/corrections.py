@@ -17,7 +17,7 @@ import tensorflow as tf
 from kgrad._backend.interface import Tensor
 from kgrad._backend.keras_internals import backend_ops
 from kgrad._backend.missing import missing_derivative, pullbacks
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.patches import Patches, Table
 from kgrad._backend.tensorflow import composites, gradients, image_gradients
 from kgrad._backend.tensorflow.internals import (
     flagged,
@@ -129,18 +129,23 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-_COMPOSITES: dict[tuple[Any, str], Callable[..., Any]] = {
-    (backend_ops("nn"), "celu"): composites.celu,
-    (backend_ops("nn"), "ctc_loss"): composites.ctc_loss,
-    (backend_ops("numpy"), "fmod"): composites.fmod,
-    (backend_ops("numpy"), "sinc"): composites.sinc,
-    (keras.layers.RandomCrop, "transform_images"): composites.random_crop,
-    (tf.nn, "softmax_cross_entropy_with_logits"): composites.softmax_cross_entropy,
-    (tf.raw_ops, "ImageProjectiveTransformV3"): composites.warp,
-    (tf, "while_loop"): composites.while_loop,
-}
-#: What changes in the forward pass. An older Keras lacks some of these ops.
-forward = Patches({place: form for place, form in _COMPOSITES.items() if hasattr(*place)})
+def _composites() -> Table:
+    table: Table = {
+        (backend_ops("nn"), "celu"): composites.celu,
+        (backend_ops("nn"), "ctc_loss"): composites.ctc_loss,
+        (backend_ops("numpy"), "fmod"): composites.fmod,
+        (backend_ops("numpy"), "sinc"): composites.sinc,
+        (keras.layers.RandomCrop, "transform_images"): composites.random_crop,
+        (tf.nn, "softmax_cross_entropy_with_logits"): composites.softmax_cross_entropy,
+        (tf.raw_ops, "ImageProjectiveTransformV3"): composites.warp,
+        (tf, "while_loop"): composites.while_loop,
+    }
+    # An older Keras lacks some of these ops.
+    return {place: form for place, form in table.items() if hasattr(*place)}
+
+
+#: What changes in the forward pass.
+forward = Patches(_composites)
 
 
 def lacking_op(error: Exception) -> str | None:

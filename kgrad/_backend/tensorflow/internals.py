@@ -5,9 +5,7 @@ Each is looked up when it is needed, so one that has moved breaks only what need
 
 import contextlib
 import functools
-import importlib
 import inspect
-import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -16,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
+from kgrad._backend.private_names import private
 from kgrad._backend.shared_setting import replaced
 
 
@@ -43,25 +42,15 @@ def flagged(name: str) -> contextlib.AbstractContextManager[None]:
     return replaced(flags, name, True)
 
 
-def _private(module: str, name: str, purpose: str) -> Any:
-    try:
-        return operator.attrgetter(name)(importlib.import_module(module))
-    except (AttributeError, ImportError) as error:
-        raise NotImplementedError(
-            f"To {purpose}, kgrad needs `{module}.{name}`, which TensorFlow {tf.__version__} does "
-            "not have. Upgrade kgrad, or install an earlier TensorFlow."
-        ) from error
-
-
 def under_xla() -> bool:
     name = "__internal__.get_enclosing_xla_context"
-    return _private("tensorflow", name, "compile loops and warnings")() is not None
+    return private("tensorflow", name, "compile loops and warnings")() is not None
 
 
 def computed_once(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The same tensors, behind a barrier that XLA does not fuse across."""
     module = "tensorflow.compiler.tf2xla.python.xla"
-    return list(_private(module, "optimization_barrier", "settle ties under XLA")(*tensors))
+    return list(private(module, "optimization_barrier", "settle ties under XLA")(*tensors))
 
 
 def inline_vectorized_range(fn: Callable[[Tensor], Any], count: int) -> Any:
@@ -70,9 +59,7 @@ def inline_vectorized_range(fn: Callable[[Tensor], Any], count: int) -> Any:
     Under XLA the public function wraps its work in a nested function. Differentiating that makes
     its inputs compile-time constants, so a training step recompiles for every new value.
     """
-    pfor = _private(
-        "tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl", "vectorise"
-    )
+    pfor = private("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl", "vectorise")
     return pfor(fn, count, fallback_to_while_loop=True, warn=False)
 
 
@@ -85,7 +72,7 @@ def in_vectorized_map() -> bool:
 def vectorize_prevent_gradient() -> None:
     """Without a vectorised form, the op would make `tf.vectorized_map` fall back to a loop."""
     module, purpose = "tensorflow.python.ops.parallel_for.pfor", "use a rule in `vectorized_map`"
-    register, wrap = (_private(module, name, purpose) for name in ("RegisterPFor", "wrap"))
+    register, wrap = (private(module, name, purpose) for name in ("RegisterPFor", "wrap"))
 
     def convert(op: Any) -> Any:
         return wrap(
@@ -99,7 +86,7 @@ def vectorize_prevent_gradient() -> None:
 
 
 def _wrap(module: str, name: str, purpose: str, wrapper: Callable[..., Any]) -> None:
-    original = _private(module, name, purpose)
+    original = private(module, name, purpose)
     vars(sys.modules[module])[name] = functools.partial(wrapper, original)
 
 
@@ -117,7 +104,7 @@ def wrap_branch_outputs(wrapper: Callable[..., Any]) -> None:
 def gradient_registry() -> dict[str, dict[str, Any]]:
     """By the type of an op, an entry whose "type" is its gradient function."""
     module = "tensorflow.python.framework.ops"
-    return _private(module, "_gradient_registry._registry", "correct TensorFlow's own gradients")
+    return private(module, "_gradient_registry._registry", "correct TensorFlow's own gradients")
 
 
 def release_rules(graph: tf.Graph) -> None:
@@ -137,6 +124,22 @@ def is_recomputed(value: object) -> bool:
     return inspect.isfunction(inner) and inner.__code__.co_qualname.startswith("recompute_grad.")
 
 
+def is_tensorflows_own(function: Any) -> bool:
+    """Whether a `tf.function` is part of TensorFlow, or was loaded from a SavedModel."""
+    return str(getattr(function.python_function, "__module__", "")).startswith("tensorflow.")
+
+
+def as_traced(function: Any) -> Callable[..., Any]:
+    """The Python of a `tf.function`, with its `if` and `while` rewritten if it asked for that."""
+    if not function._autograph:
+        return function.python_function
+    module, purpose = "tensorflow.python.autograph", "trace a `tf.function` inside a pass"
+    convert = private(f"{module}.impl.api", "convert", purpose)
+    status = private(f"{module}.core.ag_ctx", "ControlStatusCtx", purpose)
+    enabled = status(private(f"{module}.core.ag_ctx", "Status.ENABLED", purpose))
+    return convert(recursive=True, conversion_ctx=enabled)(function.python_function)
+
+
 def of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec | None:
     """The spec of what a step gets, from that of a distributed data set. Optionals are `None`."""
     spec = getattr(spec, "_value_specs", [spec])[0]
@@ -146,5 +149,5 @@ def of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec | None:
 def inner_graph(op: tf.Operation, attribute: str) -> Any:
     """The graph of a function that `op` calls, such as the "body" of a loop."""
     module = "tensorflow.python.ops.control_flow_util_v2"
-    find = _private(module, "get_func_graph", "export a loop to ONNX or LiteRT")
+    find = private(module, "get_func_graph", "export a loop to ONNX or LiteRT")
     return find(op, [tensor.shape for tensor in op.inputs], op.get_attr(attribute).name)

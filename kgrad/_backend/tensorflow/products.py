@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.patches import Patches
 
 
 def _matmul(original: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,32 +1,23 @@
 """Steps on TensorFlow, in a graph and on the replicas of a strategy."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_scopes import scoped_value
-from kgrad._backend.keras_training import REPLICA_SCALING, REPLICA_SUM, batch_specs
-from kgrad._backend.shared_setting import Patches, replaced, shared
+from kgrad._backend.keras_scopes import patch_scopes
+from kgrad._backend.keras_training import REPLICA_SUM, batch_specs, replica_scaling
+from kgrad._backend.patches import Patches
+from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.stepping import Stepping
+from kgrad._backend.tensorflow import scopes
 from kgrad._backend.tensorflow.internals import flagged, of_one_replica
 
-
-def _saved_model_call(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-    if any(scoped_value(weight)[1] is not None for weight in layer.weights):
-        raise ValueError(
-            f"Layer '{layer.name}' is a loaded SavedModel, which reads its own weights whatever "
-            "values are put in their place. Load the model from a `.keras` file instead."
-        )
-    return original(layer, *args, **kwargs)
-
-
-_refusing_saved_models = Patches({(keras.layers.TFSMLayer, "call"): _saved_model_call})
 # Keras divides a loss object's mean by the number of replicas, and `ops.mean` does not.
-_plain_means = Patches(dict.fromkeys(REPLICA_SCALING, lambda _, value: value))
+_plain_means = Patches(lambda: dict.fromkeys(replica_scaling(), lambda _, value: value))
 
 
 class TensorFlowStepping(Stepping):
@@ -41,11 +32,6 @@ class TensorFlowStepping(Stepping):
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
-    @contextlib.contextmanager
-    def substituting(self) -> Iterator[None]:
-        with _refusing_saved_models.applied(), shared("inline", _inlining_functions):
-            yield
-
     def traces_steps(self, model: keras.Model) -> bool:
         return not model.run_eagerly
 
@@ -56,11 +42,7 @@ class TensorFlowStepping(Stepping):
         return tf.nest.map_structure(of_one_replica, batch_specs(epochs))
 
     def trace(self, fn: Callable[[Any], None], batch: Any) -> None:
-        def inlined(data: Any) -> None:
-            with shared("inline", _inlining_functions):
-                fn(data)
-
-        tf.function(inlined, autograph=False).get_concrete_function(batch)
+        tf.function(lambda data: fn(data), autograph=False).get_concrete_function(batch)
 
     def creating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         strategy = model.distribute_strategy
@@ -96,15 +78,5 @@ class TensorFlowStepping(Stepping):
             optimizer.apply(gradients, weights)
 
 
-@contextlib.contextmanager
-def _inlining_functions() -> Iterator[None]:
-    """A `tf.function` would keep the values that a scope gave it at its first call."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
-
-
+patch_scopes(scopes.table)
 STEPPING = TensorFlowStepping()

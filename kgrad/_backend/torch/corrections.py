@@ -14,15 +14,16 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.autograd.function import _SingleLevelFunction
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from kgrad._backend import forms
 from kgrad._backend.interface import Tensor
 from kgrad._backend.missing import missing_derivative
-from kgrad._backend.shared_setting import Patches, replaced, shared
+from kgrad._backend.patches import Patches, Table
+from kgrad._backend.private_names import private
+from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.torch.foreign_rules import followed
 from kgrad._backend.torch.identity import Identity, PlainIdentity, attach, limited
 
@@ -177,7 +178,6 @@ _OF_ANY_ORDER: dict[tuple[Any, str], Callable[..., Any]] = {
     (torch, "heaviside"): lambda _, input, values: torch.where(input == 0, values, input > 0),
     (torch, "ldexp"): _ldexp,
     (torch, "vander"): _vander,
-    (_SingleLevelFunction, "apply"): _apply,
     (torch.utils.checkpoint, "checkpoint"): _checkpoint,
 }
 #: These go through a mode, which sees operators too but slows every op. A first derivative alone
@@ -194,7 +194,14 @@ _OF_HIGHER_ORDERS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.scatter_reduce: _scatter_reduce,
     torch.sinc: lambda _, x: forms.sinc(x),
 }
-_patches = Patches(_OF_ANY_ORDER)
+
+
+def _with_foreign_rules() -> Table:
+    base = private("torch.autograd.function", "_SingleLevelFunction", "follow a custom `Function`")
+    return {(base, "apply"): _apply}
+
+
+_patches, _following_rules = Patches(_OF_ANY_ORDER), Patches(_with_foreign_rules)
 
 
 class _HigherOrders(TorchFunctionMode):
@@ -207,13 +214,15 @@ class _HigherOrders(TorchFunctionMode):
 @contextlib.contextmanager
 def corrected(is_repeated: bool) -> Iterator[None]:
     """Apply the corrections. `is_repeated` says that gradients may be differentiated in turn."""
-    has_mode = any(isinstance(mode, _HigherOrders) for mode in _get_current_function_mode_stack())
+    modes = "torch.overrides", "_get_current_function_mode_stack", "take a higher derivative"
+    needs_mode = is_repeated and not any(isinstance(m, _HigherOrders) for m in private(*modes)())
     with (
         replaced(_thread, "is_repeated", is_repeated),
         # The fused attention kernels have no second derivative.
         shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)),
         _patches.applied(),
-        _HigherOrders() if is_repeated and not has_mode else contextlib.nullcontext(),
+        _following_rules.applied() if is_repeated else contextlib.nullcontext(),
+        _HigherOrders() if needs_mode else contextlib.nullcontext(),
     ):
         yield
 

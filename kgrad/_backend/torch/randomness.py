@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from kgrad._backend.private_names import private
 
 
 class _Private(threading.local):
@@ -34,7 +35,7 @@ def freeze() -> Callable[[], contextlib.AbstractContextManager[Any]]:
                 device.set_rng_state(state)
             stack.callback(setattr, _private, "generator", _private.generator)
             _private.generator = torch.Generator().set_state(start)
-            stack.enter_context(_PrivateDraws())
+            stack.enter_context(_private_draws()())
             yield
 
     return replay
@@ -52,16 +53,22 @@ def _accelerators() -> list[Any]:
     return devices + [torch.mps] * torch.backends.mps.is_available()
 
 
-class _PrivateDraws(TorchDispatchMode):
-    """Gives the thread's own generator to each random op on the CPU that was given none."""
+@functools.cache
+def _private_draws() -> type:
+    mode: Any = private("torch.utils._python_dispatch", "TorchDispatchMode", "repeat random draws")
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
-            device = kwargs.get("device") or getattr(args[0], "device", "cpu")
-            if str(device) == "cpu" and (seeded := _with_generator(op)) is not None:
-                return seeded(*args, **{**kwargs, "generator": _private.generator})
-        return op(*args, **kwargs)
+    class PrivateDraws(mode):
+        """Gives the thread's own generator to each random op on the CPU that was given none."""
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
+                device = kwargs.get("device") or getattr(args[0], "device", "cpu")
+                if str(device) == "cpu" and (seeded := _with_generator(op)) is not None:
+                    return seeded(*args, **{**kwargs, "generator": _private.generator})
+            return op(*args, **kwargs)
+
+    return PrivateDraws
 
 
 @functools.cache

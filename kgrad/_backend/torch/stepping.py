@@ -9,27 +9,12 @@ import torch
 from torch import distributed
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_scopes import current_values, stored_value
-from kgrad._backend.shared_setting import Patches
+from kgrad._backend.keras_scopes import patch_scopes
 from kgrad._backend.stepping import Stepping
-
-
-def _module_call(_: Any, layer: Any, *args: Any, training: Any = None, **kwargs: Any) -> Any:
-    """A wrapped module reads its parameters, and not the Keras variables around them."""
-    stored = map(id, map(stored_value, layer.weights))
-    values = dict(zip(stored, current_values(layer.weights)))
-    named = {name: values.get(id(p), p) for name, p in layer.module.named_parameters()}
-    layer.train(training is not False)
-    return torch.func.functional_call(layer.module, named, args, kwargs)
-
-
-_following_scopes = Patches({(keras.layers.TorchModuleWrapper, "call"): _module_call})
+from kgrad._backend.torch import scopes
 
 
 class TorchStepping(Stepping):
-    def substituting(self) -> contextlib.AbstractContextManager[Any]:
-        return _following_scopes.applied()
-
     def released(self, tensor: Tensor) -> Tensor:
         return tensor if torch.is_grad_enabled() else tensor.detach()
 
@@ -77,4 +62,5 @@ class TorchStepping(Stepping):
             optimizer.apply(gradients, weights)
 
 
+patch_scopes(scopes.TABLE)
 STEPPING = TorchStepping()

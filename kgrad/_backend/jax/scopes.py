@@ -1,0 +1,55 @@
+"""Keep a stock model's weights on JAX, where `fit` and its like empty the variables for a while."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from kgrad._backend.keras_scopes import in_own_scope
+from kgrad._backend.keras_training import carried
+from kgrad._backend.patches import LastingPatches, Table
+from kgrad._backend.private_names import private
+
+
+def _copied_state(original: Any, model: keras.Model, **kinds: bool) -> Any:
+    """A step uses up the arrays that it is given, and in a scope its results never replace them."""
+    return jax.tree.map(jnp.copy, original(model, **{**kinds, "purge_model_variables": False}))
+
+
+def table() -> Table:
+    private("keras", "Model._get_jax_state", "call `predict` or `evaluate` with other weights")
+    return {(keras.Model, "_get_jax_state"): _copied_state}
+
+
+def _make_function(name: str, original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """If a step fails while it is traced, as when kgrad refuses it, Keras drops the state."""
+    if in_own_scope():
+        table()  # This raises if the weights cannot be kept.
+    before = getattr(model, name)
+    original(model, *args, **kwargs)
+    if (function := getattr(model, name)) is before:
+        return
+
+    def run(state: Any, batches: Iterator[Any]) -> Any:
+        try:
+            return function(state, batches)
+        except Exception:
+            for variables, values in zip(carried(model, state), state):
+                for variable, value in zip(variables, values):
+                    if not value.is_deleted():
+                        variable.assign(value)
+            raise
+
+    setattr(model, name, run)
+
+
+surviving_errors = LastingPatches(
+    {
+        (keras.Model, f"make_{name}"): functools.partial(_make_function, name)
+        for name in ("train_function", "test_function", "predict_function")
+    },
+    when=lambda: True,
+)
