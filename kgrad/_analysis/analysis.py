@@ -10,9 +10,10 @@ import keras
 from keras import ops
 
 from kgrad._analysis.cache import MISSING, ModelCache, cache_of, remembered
+from kgrad._analysis.dry_runs import dry_run
 from kgrad._analysis.graph import are_independent, graph_layout, read_outputs
 from kgrad._analysis.integers import data_dtypes, integers_used_as_numbers, warn_left_out
-from kgrad._analysis.probes import Probe, attempt, attempts, dry_run
+from kgrad._analysis.probes import Probe, attempt, attempts
 from kgrad._analysis.row_probe import probe_rows
 from kgrad._analysis.samples import (
     PROBE_ROWS,

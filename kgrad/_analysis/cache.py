@@ -18,7 +18,7 @@ from kgrad._structure.layer_tree import all_layers, require_layer
 MISSING: Any = object()
 _CAPACITY = 256
 _lock = threading.Lock()
-_caches: "weakref.WeakSet[ModelCache]" = weakref.WeakSet()
+_caches: "weakref.WeakSet[Clearable]" = weakref.WeakSet()
 Entry = TypeVar("Entry")
 Memoized = TypeVar("Memoized", bound=Callable[..., Any])
 
@@ -58,16 +58,34 @@ class Cache:
         self.conclusions, self.programs = Store(), Store()
 
 
-class ModelCache(Cache):
+class Clearable:
+    """Something that `clear_cache` reaches."""
+
+    def __init__(self) -> None:
+        with _lock:
+            _caches.add(self)
+
+    def layers(self) -> list[keras.Layer]:
+        """The layers from which its contents were made."""
+        raise NotImplementedError
+
+    def expire(self) -> None:
+        """Make the next call start afresh."""
+        raise NotImplementedError
+
+
+class ModelCache(Cache, Clearable):
     def __init__(self, model: keras.Layer) -> None:
         super().__init__()
         self.model = model
         #: `None` once the cache has expired.
-        self._snapshot: Snapshot | None = Snapshot(model)
+        self._snapshot: Snapshot | None = Snapshot({"model": model})
         #: Where the model writes on itself in every call, as a counter or a log does.
         self._own_writes: set[Path] = set()
-        with _lock:
-            _caches.add(self)
+        Clearable.__init__(self)
+
+    def layers(self) -> list[keras.Layer]:
+        return list(all_layers(self.model))
 
     def is_current(self, *, model_ran: bool = False) -> bool:
         """The one test of whether the model has changed, apart from its weights.
@@ -79,7 +97,7 @@ class ModelCache(Cache):
             return False
         if self._snapshot.is_untouched():
             return True
-        now = Snapshot(self.model)
+        now = Snapshot({"model": self.model})
         changes = now.changes_since(self._snapshot)
         if not all(any(path[: len(own)] == own for own in self._own_writes) for path in changes):
             return False
@@ -100,16 +118,15 @@ class ModelCache(Cache):
         """
         if self.is_current(model_ran=True):
             return
-        snapshots = [Snapshot(self.model)]
+        snapshots = [Snapshot({"model": self.model})]
         for rows in (2, 3):
             run(rows)
-            snapshots.append(Snapshot(self.model))
+            snapshots.append(Snapshot({"model": self.model}))
         first, second = map(Snapshot.changes_since, snapshots[1:], snapshots)
         self._own_writes |= first & second
         self.note_run()
 
     def expire(self) -> None:
-        """Make the next call start afresh."""
         self._snapshot, self.conclusions, self.programs = None, Store(), Store()
 
 
@@ -137,7 +154,7 @@ def remembered(function: Memoized) -> Memoized:
 
 def function_key(function: object, model: keras.Layer) -> Hashable | None:
     """Identifies what `function` computes, without keeping it. `None` if that cannot be seen."""
-    snapshot = Snapshot(function, set(map(id, [*all_layers(model), *model.variables])))
+    snapshot = Snapshot({"f": function}, set(map(id, [*all_layers(model), *model.variables])))
     return None if snapshot.opaque else snapshot.token
 
 
@@ -171,5 +188,5 @@ def clear_cache(model: keras.Layer | None = None) -> None:
     with _lock:
         caches = list(_caches)
     for cache in caches:
-        if model is None or not parts.isdisjoint(all_layers(cache.model)):
+        if model is None or not parts.isdisjoint(cache.layers()):
             cache.expire()

@@ -9,12 +9,12 @@ import numpy as np
 from kgrad._analysis.samples import Draw, Values
 from kgrad._analysis.verdicts import Verdict
 from kgrad._backend import native
-from kgrad._backend.interface import WeightsInUseError
+from kgrad._backend.interface import Tier, WeightsInUseError
 from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running, tracing
-from kgrad._core.state import isolated, run_program
-from kgrad._core.structures import distinct, floats_of, to_tensors
+from kgrad._core.state import run_program
+from kgrad._core.structures import distinct, floats_of
 from kgrad._core.types import Structure
 
 Case = TypeVar("Case")
@@ -28,7 +28,7 @@ class Probe:
         self, function: Callable[[Structure], Structure], variables: Sequence[keras.Variable]
     ) -> None:
         self._function, self._variables = function, variables
-        self._program = native.brief_program()
+        self._program = native.program(Tier.BRIEF)
 
     def run(self, values: Values, arrays: Structure) -> Structure:
         """The function of `arrays`, while those variables read as in `values`."""
@@ -88,10 +88,3 @@ def attempts(
 def attempt(action: Callable[[], Outcome]) -> Outcome | None:
     """The outcome of `action`, or `None` if it fails, which the caller must take as not knowing."""
     return next(attempts(lambda case: case(), [action, lambda: None]))[1]
-
-
-def dry_run(examine: Callable[[Structure], object], arrays: Structure) -> list[keras.Variable]:
-    """Call `examine` for its shapes and Python effects alone. Return the variables that it read."""
-    with isolated() as scope:
-        native.dry_run(examine, to_tensors(arrays))
-    return list(scope.reads.values())

@@ -3,67 +3,92 @@
 import argparse
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import inspect
 import itertools
 import operator
+import random
 import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops
 
+from kgrad._analysis.reachable import READS_ANY_NAME, is_library, library_names, reads_of
 from kgrad._backend import native
 from kgrad._backend.keras_internals import BOOKKEEPING, REMAT_MODE, UNFUSED
 from kgrad._core import attachments
 from kgrad._core.taps import untapped
 
-#: The positions that lead to a part of a snapshot's nested token.
-Path: TypeAlias = tuple[int, ...]
+#: The names and positions that lead from the roots of a snapshot to one value.
+Path: TypeAlias = tuple[str | int, ...]
 _IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, attachments.ATTRIBUTE, "_modules"}
-_LIBRARIES = {
-    *("keras", "keras_hub", "kgrad", "tensorflow", "jax", "jaxlib", "torch", "ml_dtypes"),
-    *("numpy", "scipy", "pandas", "matplotlib", "google", "tokenizers", *sys.stdlib_module_names),
-}
 _PLAIN = (str, bytes, int, type(None), range, enum.Enum, np.dtype)
 _BY_REPR = (float, complex, slice, np.generic)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, keras.Loss, keras.DTypePolicy)
-_GAP = (object(),)
+#: These keep records of their own use, which are left out.
+_OF_KERAS = (keras.Layer, keras.Loss, keras.Optimizer, keras.Metric)
+#: The libraries' objects whose attributes are settings. Their others count by identity.
+_SETTINGS = (
+    *(types.SimpleNamespace, argparse.Namespace, keras.DTypePolicy, keras.Loss, keras.Optimizer),
+    *(keras.Regularizer, keras.constraints.Constraint),
+    keras.optimizers.schedules.LearningRateSchedule,
+)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+#: No step calls these methods of an object that is built.
+_NOT_CALLED = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "build"}
+_ABSENT: Any = object()
+
+
+class Fields(tuple[tuple[str, Hashable], ...]):
+    """The token of several values, as pairs of a name and a token."""
+
+
+class Place(NamedTuple):
+    """A container or a cell that the user's code can change."""
+
+    container: Any
+    #: The keys that the code reads, if `container` holds attributes or globals.
+    keys: Collection[str] | None
+    #: The layer, loss or optimizer that holds it, if that was not built.
+    unbuilt_owner: Any
 
 
 class Snapshot:
-    """Everything that can be seen from `root`: attributes, containers, closures and globals.
+    """What code can read from the `roots`: attributes, containers, closures and globals.
 
-    Two snapshots with equal `token`s describe the same computation. Without `owned`, an object that
-    cannot be looked into counts by identity, and the snapshot keeps it alive. With `owned`, only
-    the objects with those ids do, and any other makes the snapshot `opaque`.
+    Two snapshots with equal `token`s describe the same computation. An attribute counts if the
+    code that was reached names it, so a log that only a callback fills changes nothing.
+
+    Without `owned`, an object that cannot be looked into counts by identity, and the snapshot keeps
+    it alive. With `owned`, only the objects with those ids do, and any other makes it `opaque`.
     """
 
-    def __init__(self, root: object, owned: Collection[int] | None = None) -> None:
-        self.opaque = False
-        self._owned = owned
-        self._seen: dict[int, tuple[int, object]] = {}
-        self._views: list[Iterable[Any]] = []
-        self._arrays: list[tuple[np.ndarray, int]] = []
-        self._settings = _global_settings()
-        try:
-            self.token: Hashable = self._settings, self._walk(root)
-        except RecursionError:
-            self.token, self.opaque = object(), True
-        self._items = list(itertools.chain.from_iterable(self._views))
+    def __init__(self, roots: Mapping[str, object], owned: Collection[int] | None = None) -> None:
+        self._owned, self._settings = owned, _global_settings()
+        #: The names that the user's code reads.
+        self.names: set[str] = set(roots)
+        #: Whether any of the user's code was reached, and whether that may draw in Python.
+        self.has_user_code = self.may_vary = False
+        self._walk_all(roots)
+        while any(map(self.is_read, self._skipped)):  # Code that came later names these.
+            self._walk_all(roots)
+        self._items = self._present_items()
 
     def is_untouched(self) -> bool:
         """A fast test that nothing was assigned. If it fails, a new token may still be equal."""
-        items = list(itertools.chain.from_iterable(self._views))
+        try:
+            items = self._present_items()
+        except ValueError:  # A variable of a closure was deleted.
+            return False
         return (
             len(items) == len(self._items)
             and all(map(operator.is_, items, self._items))
+            and list(map(len, self._sized)) == self._sizes
             and all(_checksum(array) == checksum for array, checksum in self._arrays)
             and self._settings == _global_settings()
             and not self.opaque
@@ -73,122 +98,216 @@ class Snapshot:
         """The innermost parts in which the two tokens differ."""
         return set(_differences(earlier.token, self.token, ()))
 
+    def found(self, kind: Any) -> list[Any]:
+        """The objects of that kind that were seen."""
+        return [value for _, value in self._seen.values() if isinstance(value, kind)]
+
     def tensors(self) -> list[Any]:
         """The variables and tensors that were seen. The token does not hold their values."""
-        seen = (value for _, value in self._seen.values())
-        return [each for each in seen if isinstance(each, keras.Variable) or ops.is_tensor(each)]
+        return [x for x in self.found(object) if isinstance(x, keras.Variable) or ops.is_tensor(x)]
+
+    def generators(self) -> list[Any]:
+        """Python's and NumPy's generators that were seen. The token does not hold their states."""
+        return self.found(_GENERATORS)
+
+    def _walk_all(self, roots: Mapping[str, object]) -> None:
+        self.opaque, self.places = False, list[Place]()
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._skipped: set[str] = set()
+        self._unbuilt_owner: Any = None
+        # These are read again for each step, so they are laid out for loops that run in C.
+        self._views: list[Iterable[Any]] = []
+        self._entries: tuple[list[dict[str, Any]], list[str]] = [], []
+        self._members: tuple[list[Any], list[str]] = [], []
+        self._sized: list[Any] = []
+        self._arrays: list[tuple[np.ndarray, int]] = []
+        try:
+            settings = "keras.config", self._settings
+            self.token: Hashable = Fields([settings, *self._fields(roots.items())])
+        except RecursionError:
+            self.token, self.opaque, self._skipped = object(), True, set()
+        self._sizes = list(map(len, self._sized))
+
+    def _present_items(self) -> list[Any]:
+        return [
+            *itertools.chain.from_iterable(self._views),
+            *map(dict.get, *self._entries),
+            *map(getattr, *self._members, itertools.repeat(None)),
+        ]
+
+    def is_read(self, name: str) -> bool:
+        """Whether the user's code may read an attribute of that name."""
+        return name in self.names or not self.names.isdisjoint(READS_ANY_NAME)
 
     def _walk(self, value: Any) -> Hashable:
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, _BY_REPR):
             return repr(value), None
+        if native.is_traced(value):
+            return "left by a trace", None  # It has no value that a later trace could read.
         if id(value) in self._seen:
             # Objects in a model are known by id, so that a growing log does not renumber those
             # after it.
             return "again", id(value) if self._owned is None else self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
+        if isinstance(value, keras.Variable):
+            return self._identity(value), self._member(value, "trainable")
         if isinstance(value, keras.Layer):
-            return self._layer(value)
-        if type(value) in (dict, collections.OrderedDict):  # Their own views are live, and faster.
-            return self._all(value.keys()), self._all(value.values())
-        if isinstance(value, Mapping):
-            return self._all(_Live(value.keys)), self._all(_Live(value.values))
-        if isinstance(value, list | tuple | set | frozenset | collections.deque):
-            return self._all(value)
-        if isinstance(value, np.ndarray) and value.dtype.hasobject:
-            return self._all(_Live(lambda: value.flat))
+            return self._instance(value) if self._owned is None else self._identity(value)
+        if isinstance(value, Mapping | list | tuple | set | frozenset | collections.deque):
+            return self._container(value)
         if isinstance(value, np.ndarray):
-            self._arrays.append((value, _checksum(value)))
-            return value.shape, value.dtype, self._arrays[-1][1]
+            return self._array(value)
         if isinstance(value, type):
             return self._class(value)
         if callable(value) and (token := self._callable(value)) is not None:
             return token
         return self._object(value)
 
-    def _all(self, view: Iterable[Any]) -> Hashable:
-        self._views += [view, _GAP]
-        return tuple(map(self._walk, list(view)))
+    def _fields(self, pairs: Iterable[tuple[str, Any]]) -> Fields:
+        return Fields((name, self._walk(value)) for name, value in pairs)
 
-    def _attributes(
-        self, attributes: Mapping[str, Any], wanted: Callable[[str, Any], bool]
-    ) -> Hashable:
-        self._views += [attributes.values(), _GAP]
-        pairs = [
-            (name, untapped(value) if inspect.isfunction(value) else value)
-            for name, value in list(attributes.items())
-        ]
-        return tuple((name, self._walk(value)) for name, value in pairs if wanted(name, value))
+    def _member(self, owner: Any, name: str) -> Fields:
+        self._members[0].append(owner)
+        self._members[1].append(name)
+        return self._fields([(name, getattr(owner, name, None))])
 
-    def _layer(self, layer: keras.Layer) -> Hashable:
-        def wanted(name: str, value: Any) -> bool:
-            own_method = inspect.ismethod(value) and value.__func__ is getattr(
-                type(layer), name, None
-            )
-            return name not in _IGNORED and not name.startswith("_self_") and not own_method
+    def _lookups(self, namespace: dict[str, Any], names: Collection[str]) -> Fields:
+        self._entries[0].extend([namespace] * len(names))
+        self._entries[1].extend(names)
+        pairs = [(name, namespace[name]) for name in names if name in namespace]
+        return self._fields((n, untapped(v) if inspect.isfunction(v) else v) for n, v in pairs)
 
-        if self._owned is not None:
-            return self._identity(layer)
+    def _container(self, value: Any) -> Hashable:
+        if not isinstance(value, tuple | frozenset):
+            self._sized.append(value)
+            self.places.append(Place(value, None, self._unbuilt_owner))
+            self._views.append(value)
+        if not isinstance(value, Mapping):
+            return tuple(map(self._walk, list(value)))
+        # The views of a plain dict are live, and faster.
+        is_plain = type(value) in (dict, collections.OrderedDict)
+        self._views.append(value.values() if is_plain else _Live(value.values))
+        keys = tuple(map(self._walk, list(value)))
+        names = (f"[{key if isinstance(key, _PLAIN) else at!r}]" for at, key in enumerate(value))
+        return keys, self._fields(zip(list(names), list(value.values())))
+
+    def _array(self, array: np.ndarray) -> Hashable:
+        self.places.append(Place(array, None, self._unbuilt_owner))
+        if array.dtype.hasobject:
+            self._views.append(_Live(lambda: array.flat))
+            return tuple(map(self._walk, array.flat))
+        self._arrays.append((array, _checksum(array)))
+        return array.shape, array.dtype, self._arrays[-1][1]
+
+    def _wanted(self, names: Iterable[str], is_known: Callable[[str], bool]) -> list[str]:
+        """Those that a library knows, or that the user's code reads."""
+        wanted = {name: is_known(name) or self.is_read(name) for name in names}
+        self._skipped.update(name for name in wanted if not wanted[name])
+        return list(filter(wanted.get, wanted))
+
+    def _instance(self, value: Any) -> Hashable:
+        kind, known = type(value), library_names(type(value))
+        is_stock, outer = is_library(kind.__module__), self._unbuilt_owner
+        if isinstance(value, _OF_KERAS):
+            self._unbuilt_owner = None if getattr(value, "built", True) else value
+        of_class, fields = self._walk(kind), list[tuple[str, Hashable]]()
+        attributes = getattr(value, "__dict__", {})
         # torch keeps sublayers, and some of the bookkeeping, in a dict of their own.
-        held = [
-            self._attributes(each, wanted)
-            for each in (vars(layer), vars(layer).get("_modules", {}))
-        ]
-        return id(layer), self._walk(type(layer)), *held
+        for held in (attributes, *filter(None, [attributes.get("_modules")])):
+            names = [name for name in held if not _is_bookkeeping(value, name, held[name])]
+            names = self._wanted(names, lambda n: n in known or (is_stock and n.startswith("_")))
+            self._sized.append(held)
+            self.places.append(Place(held, self.names, self._unbuilt_owner))
+            fields += self._lookups(held, names)
+        members = (name for base in kind.__mro__ for name in _slots(base))
+        for name in self._wanted(members, known.__contains__):
+            fields += self._member(value, name)
+        self._unbuilt_owner = outer
+        return id(value) if isinstance(value, keras.Layer) else None, of_class, Fields(fields)
 
     def _class(self, kind: type) -> Hashable:
-        def wanted(name: str, value: Any) -> bool:
-            return not name.startswith(("__", "_abc_")) or inspect.isfunction(value)
+        known = library_names(kind)
+        # Keras and kgrad call methods of a layer that `Layer` does not name, such as a cell's.
+        is_layer = issubclass(kind, keras.Layer) and not issubclass(kind, keras.Model)
 
-        return tuple(
-            base if _is_library(base.__module__) else self._attributes(vars(base), wanted)
-            for base in kind.__mro__
-        )
+        def of(base: type) -> Hashable:
+            held = vars(base)
+
+            def is_known(name: str) -> bool:
+                is_special = name.startswith("__") and inspect.isfunction(held[name])
+                return is_special or is_layer or name in known
+
+            names = (n for n in held if not n.startswith(("__", "_abc_")) or callable(held[n]))
+            wanted = self._wanted((name for name in names if name not in _NOT_CALLED), is_known)
+            self._views.append(held.values())
+            self.places.append(Place(base, self.names, None))
+            return self._fields([(name, held[name]) for name in wanted])
+
+        return tuple(base if is_library(base.__module__) else of(base) for base in kind.__mro__)
 
     def _callable(self, value: Any) -> Hashable:
         if inspect.ismethod(value):
-            return self._all((value.__func__, value.__self__))
+            return self._walk(value.__func__), self._fields([("self", value.__self__)])
         if isinstance(value, functools.partial):
-            return self._all((value.func, value.args, value.keywords))
-        if inspect.isbuiltin(value) and not isinstance(value.__self__, types.ModuleType | None):
+            return self._walk((value.func, value.args, value.keywords))
+        if isinstance(getattr(value, "__self__", None), _GENERATORS) or (
+            inspect.isbuiltin(value) and not isinstance(value.__self__, types.ModuleType | None)
+        ):
             return value.__name__, self._walk(value.__self__)
         module, name = (str(getattr(value, key, "")) for key in ("__module__", "__name__"))
         if isinstance(value, np.ufunc) or (
-            _is_library(module) and getattr(sys.modules.get(module), name, None) is value
+            is_library(module) and getattr(sys.modules.get(module), name, None) is value
         ):
             return module, name, id(value)
-        if not inspect.isfunction(value):  # A compiled function says what it wraps.
-            wraps = _is_library(type(value).__module__) and hasattr(value, "__wrapped__")
-            return (type(value).__name__, self._walk(value.__wrapped__)) if wraps else None
-        return value.__code__, self._all(_Live(functools.partial(_captured, value)))
+        if inspect.isfunction(value):
+            return self._function(value)
+        # A compiled function says what it wraps.
+        wraps = is_library(type(value).__module__) and hasattr(value, "__wrapped__")
+        return (type(value).__name__, self._walk(value.__wrapped__)) if wraps else None
+
+    def _function(self, function: types.FunctionType) -> Hashable:
+        code, captured = function.__code__, list[tuple[str, Hashable]]()
+        is_users = not is_library(function.__globals__.get("__name__"))
+        if is_users:
+            reads = reads_of(code)
+            self.names.update(reads.names, code.co_freevars)
+            self.has_user_code, self.may_vary = True, self.may_vary or reads.may_vary
+            self.places.append(Place(function.__globals__, reads.globals, None))
+            captured += self._lookups(function.__globals__, reads.globals)
+            if vars(function):
+                captured += self._lookups(vars(function), self._wanted(vars(function), _never))
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # Its variable has not been assigned yet.
+                _ = cell.cell_contents
+                self.places += [Place(cell, None, None)] * is_users
+                captured.append((name, self._member(cell, "cell_contents")[0][1]))
+        defaults = self._walk((function.__defaults__, function.__kwdefaults__))
+        return code, defaults, Fields(captured)
 
     def _object(self, value: Any) -> Hashable:
         kind = type(value)
         if isinstance(value, types.ModuleType):
-            return value.__name__  # `_captured` looks inside the user's own.
+            if is_library(value.__name__):
+                self.may_vary |= value.__name__ in ("random", "numpy.random")
+                return value.__name__
+            self.places.append(Place(vars(value), self.names, None))
+            return self._lookups(vars(value), self._wanted(list(vars(value)), _never))
         if isinstance(value, staticmethod | classmethod):
             return self._walk(value.__func__)
-        if isinstance(value, property):
-            return self._walk(value.fget)
+        if isinstance(value, property | functools.cached_property):
+            return self._walk(value.fget if isinstance(value, property) else value.func)
         if inspect.ismemberdescriptor(value):
             return value.__name__
-        if isinstance(value, _NAMESPACES) or not _is_library(kind.__module__):
-            slots = [
-                slot
-                for base in kind.__mro__
-                for slot in vars(base).values()
-                if inspect.ismemberdescriptor(slot)
-            ]
-            if hasattr(value, "__dict__") or slots:
-                held = _Live(
-                    lambda: [
-                        getattr(value, s.__name__, None) for s in slots if s.__name__[:2] != "__"
-                    ]
-                )
-                attributes = self._attributes(getattr(value, "__dict__", {}), lambda *_: True)
-                return self._walk(kind), attributes, self._all(held)
-        if kind.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+        if isinstance(value, _GENERATORS):
+            self.may_vary = True
+        elif isinstance(value, _SETTINGS) or not is_library(kind.__module__):
+            if hasattr(value, "__dict__") or any(map(_slots, kind.__mro__)):
+                # An optimizer has variables, so a program serves that one object alone.
+                is_stateful = isinstance(value, keras.Optimizer | keras.Metric)
+                return self._identity(value) if is_stateful else None, self._instance(value)
+        elif kind.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             # A change to this object cannot be seen cheaply, so it is always read again.
             self._views.append(_Live(lambda: [object()]))
             return self._walk(value.to_numpy())
@@ -202,6 +321,14 @@ class Snapshot:
         return "id", id(value)
 
 
+def name_of(path: Path) -> str:
+    """The path as the user would write it, such as `self.net.layers`."""
+    names = [name for name in path if isinstance(name, str)]
+    # A method's own `self` says more than the way by which the method was found.
+    start = max((at for at, name in enumerate(names) if name == "self"), default=0)
+    return ".".join(names[start:]).replace(".[", "[")
+
+
 class _Live:
     """Iterates over what `read` returns at that time."""
 
@@ -212,49 +339,44 @@ class _Live:
         return iter(self._read())
 
 
-def _differences(old: Hashable, new: Hashable, path: Path) -> Iterator[Path]:
+def _differences(old: Any, new: Any, path: Path) -> Iterator[Path]:
     if old == new:
         return
-    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+    if isinstance(old, Fields) and isinstance(new, Fields):
+        before, after = dict(old), dict(new)
+        for name in before | after:
+            yield from _differences(
+                before.get(name, _ABSENT), after.get(name, _ABSENT), (*path, name)
+            )
+    elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
         for position, pair in enumerate(zip(old, new)):
             yield from _differences(*pair, (*path, position))
     else:
         yield path
 
 
-def _captured(function: types.FunctionType) -> Iterator[Any]:
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
-    values = []
-    for cell in function.__closure__ or ():
-        # A cell raises if its variable has not been assigned yet.
-        with contextlib.suppress(ValueError):
-            values.append(cell.cell_contents)
-    global_names, names = _names(function.__code__)
-    if not _is_library(function.__globals__.get("__name__", "")):
-        values += [function.__globals__.get(name) for name in global_names]
-    modules = set()
-    for value in values:
-        yield value
-        own = isinstance(value, types.ModuleType) and not _is_library(value.__name__)
-        if own and value not in modules:
-            modules.add(value)
-            values += [vars(value).get(name) for name in names]
+def _is_bookkeeping(owner: object, name: str, value: object) -> bool:
+    if not isinstance(owner, _OF_KERAS):
+        return False
+    if isinstance(owner, keras.Optimizer) and isinstance(value, list | dict):
+        # Its slots are many, and only building changes them.
+        leaves = keras.tree.flatten(value)
+        return is_library(type(owner).__module__) and not any(
+            isinstance(leaf, keras.Optimizer) for leaf in leaves
+        )
+    is_own_method = inspect.ismethod(value) and value.__func__ is getattr(type(owner), name, None)
+    return name in _IGNORED or name.startswith("_self_") or is_own_method
 
 
-@functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that `code` and the functions inside it read, and all the names that they use."""
-    inner = [_names(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    read = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return (
-        sorted({*read, *(name for each in inner for name in each[0])}),
-        sorted({*code.co_names, *(name for each in inner for name in each[1])}),
-    )
+def _slots(kind: type) -> list[str]:
+    if is_library(kind.__module__):
+        return []
+    found = filter(inspect.ismemberdescriptor, vars(kind).values())
+    return [slot.__name__ for slot in found if not slot.__name__.startswith("__")]
 
 
-def _is_library(module: str) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _never(_: str) -> bool:
+    return False
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
+import enum
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -19,6 +20,23 @@ Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], lis
 Flat = Callable[[list[Tensor]], list[Tensor]]
 HostFunction = Callable[[list[np.ndarray], list[tuple[int, ...]]], list[np.ndarray]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Tier(enum.Enum):
+    """How far a program is compiled."""
+
+    #: Op by op, so that the code can read the values of its tensors.
+    EAGER = enum.auto()
+    #: In the way that is fastest for a few runs, which would not repay much compiling.
+    BRIEF = enum.auto()
+    #: As with Keras's `jit_compile=False`, "auto" and `True`.
+    WITHOUT_XLA = enum.auto()
+    AUTO = enum.auto()
+    XLA = enum.auto()
+
+    @classmethod
+    def of(cls, jit_compile: bool | str) -> "Tier":
+        return cls.AUTO if jit_compile == "auto" else cls.XLA if jit_compile else cls.WITHOUT_XLA
 
 
 class WeightsInUseError(RuntimeError):
@@ -38,6 +56,8 @@ class Backend(abc.ABC):
     brief_runs = 4
     #: Whether `attach` runs a rule at once rather than in the backward pass.
     traces_rules = False
+    #: Whether tracing code takes less time than running it on a few rows.
+    traces_cheaply = False
 
     @abc.abstractmethod
     def vjp(
@@ -75,13 +95,19 @@ class Backend(abc.ABC):
         `fn` may take derivatives, but the result has none. Not every `fn` can be vectorised.
         """
 
-    @abc.abstractmethod
-    def program(self, jit: bool | None) -> Program:
-        """Return `run(fn, variables, arrays)`, which computes `fn(arrays)` and changes no state.
+    def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
+        """Return `run(fn, variables, arrays)`, which computes `fn(arrays)`.
 
-        It traces `fn` once per set of shapes and keeps no reference to it, so a cached program
-        does not keep a model alive. With a `jit` of `None` the back end chooses.
+        The `variables` that `fn` uses go in with their present values, those of an open scope too.
+        What `fn` assigns is dropped, unless the program `keeps_effects`. It traces `fn` once per
+        set of shapes and keeps no reference to it, so a cached program keeps no model alive.
         """
+
+        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
+            with contextlib.nullcontext() if keeps_effects else Scope():
+                return fn(list(map(_as_tensor, arrays)))
+
+        return run
 
     @abc.abstractmethod
     def watch_batches(
@@ -112,20 +138,6 @@ class Backend(abc.ABC):
     def has_float64(self) -> bool:
         """Whether the framework's tensors can hold float64."""
         return True
-
-    def brief_program(self) -> Program:
-        """A `program` for what runs only a few times, and is not worth compiling."""
-        return self.eager_program()
-
-    def eager_program(self) -> Program:
-        """A `program` that runs `fn` op by op, so that `fn` can read the values of its tensors."""
-
-        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
-            dtypes = [array.dtype.name if array.dtype.kind == "f" else None for array in arrays]
-            with Scope():
-                return fn(list(map(keras.ops.convert_to_tensor, arrays, dtypes)))
-
-        return run
 
     @abc.abstractmethod
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -224,9 +236,21 @@ class Backend(abc.ABC):
         """Changes with each draw from the framework's own generator, if Keras uses that."""
         return None
 
-    def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
-        """Run `fn(arrays)` for its shapes and Python side effects, as cheaply as possible."""
+    def trace(self, fn: Callable[[Any], Any], arrays: Any) -> Callable[[], Hashable]:
+        """Trace `fn(arrays)` for its effects in Python, and throw the graph away.
+
+        The result gives a fingerprint of the graph: its ops and its constants.
+        """
         fn(arrays)
+        return lambda: None
+
+    def is_traced(self, value: object) -> bool:
+        """Whether `value` is a tensor that belongs to a trace, and has no values."""
+        return False
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which ops run at once, even while a function is being traced."""
+        return contextlib.nullcontext()
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """The tensor's values, possibly as a read-only view."""
@@ -256,3 +280,9 @@ class Backend(abc.ABC):
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
         """Whether the running trace would treat the variable as a constant."""
         return False
+
+
+def _as_tensor(array: Any) -> Tensor:
+    """Keras would turn float64 into its own default."""
+    is_float = isinstance(array, np.ndarray | np.generic) and array.dtype.kind == "f"
+    return keras.ops.convert_to_tensor(array, array.dtype.name if is_float else None)

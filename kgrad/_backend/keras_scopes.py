@@ -150,6 +150,15 @@ def _open_scopes() -> Iterator[Any]:
         scope = scope.original_scope
 
 
+@contextlib.contextmanager
+def outside_scopes() -> Iterator[None]:
+    """Step out of all stateless scopes for a while. Leaving a scope opens its `original_scope`."""
+    with keras.StatelessScope(initialize_variables=False):
+        with keras.StatelessScope(initialize_variables=False) as door:
+            door.original_scope = None
+        yield
+
+
 def in_own_scope() -> bool:
     """Whether the innermost stateless scope is a `Scope`."""
     return _open.scope is not None and _open.scope is _innermost()
@@ -213,6 +222,11 @@ def in_stateless_scope() -> bool:
     return _innermost() is not None
 
 
+def scoped_values() -> dict[int, Tensor]:
+    """The values that the open scopes give variables, by the ids of those."""
+    return dict(collections.ChainMap(*(scope.state_mapping for scope in _open_scopes())))
+
+
 def has_other_values() -> bool:
     """Whether an open scope gives any variable a value of its own."""
     return any(scope.state_mapping or getattr(scope, "earlier", None) for scope in _open_scopes())
@@ -242,3 +256,9 @@ def is_seed_state(variable: keras.Variable) -> bool:
 def stored_value(variable: keras.Variable) -> Tensor | None:
     """The variable's own storage: `None` before initialisation and while JAX's `fit` holds it."""
     return variable._value
+
+
+def store_values(variables: Iterable[keras.Variable], values: Iterable[Tensor]) -> None:
+    """Fill the variables' storage on JAX, without the checks that make `assign` slow."""
+    for variable, value in zip(variables, values):
+        variable._value = value

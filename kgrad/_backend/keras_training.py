@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kgrad._backend.keras_scopes import in_own_scope, store_values
 from kgrad._backend.patches import Patches
 from kgrad._backend.private_names import private
 from kgrad._backend.shared_setting import replaced
@@ -21,6 +22,10 @@ _CARRIED = {
     3: ("trainable", "non_trainable", "metrics"),
     2: ("trainable", "non_trainable"),
 }
+
+
+class KeepsOwnWeights:
+    """A model whose steps are made by `Stepping.guarded`, so that it never lends its weights."""
 
 
 class PreparedModel(keras.Model):
@@ -75,6 +80,11 @@ def batch_specs(epochs: Any) -> Any:
     return epochs._distributed_dataset.element_spec
 
 
+def weights_known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The weights that it was built with."""
+    return list(optimizer._trainable_variables)
+
+
 def clear_losses(layer: keras.Layer) -> None:
     layer._clear_losses()
 
@@ -87,15 +97,11 @@ def carried(model: keras.Model, state: Sequence[Any]) -> list[list[keras.Variabl
     ]
 
 
-def hand_back(model: keras.Model, state: Sequence[Any]) -> None:
-    """Leave `state` where `take_back` finds it, which `fit` does only after a whole step."""
-    names = (f"{kind}_variables" for kind in _CARRIED[len(state)])
-    vars(model).update(_jax_state=dict(zip(names, state)), _jax_state_synced=False)
-
-
-def take_back(model: keras.Model) -> None:
-    """Give the variables the state that JAX's `fit` holds. Keras 3.16 renamed the method."""
-    (getattr(model, "state_sync", None) or model.jax_state_sync)()
+def take_back(model: keras.Model, state: Sequence[Any]) -> None:
+    """Put `state` into the variables, which JAX's `fit` empties or leaves with used-up arrays."""
+    if any(state) and not in_own_scope():  # In a scope, `state` holds only copies.
+        for variables, values in zip(carried(model, state), state):
+            store_values(variables, values)
 
 
 def laid_out_with(

@@ -12,6 +12,7 @@ import keras
 
 from kgrad._backend.interface import Tensor
 
+Arguments = tuple[Any, ...]
 _READS_A_VALUE = re.compile(
     "symbolic `?tf.Tensor`? as a Python|convert a symbolic tf.Tensor|has no attribute 'numpy'"
     "|boolean conversion of traced|where concrete value is expected|was called on traced array"
@@ -23,10 +24,6 @@ _USES_A_LEAK = re.compile("Encountered an unexpected tracer|is out of scope and 
 class Stepping:
     #: Whether autodiff can follow a variable itself, and sees only what happens inside a pass.
     watches_variables = False
-
-    def jit(self, fn: Callable[[list[Tensor]], Any], jit_compile: bool | str) -> Callable[..., Any]:
-        """`fn`, compiled for the shapes of its first call. Variables end as after a plain call."""
-        return lambda arrays: fn(list(map(keras.ops.convert_to_tensor, arrays)))
 
     def is_tracing(self) -> bool:
         return False
@@ -43,9 +40,24 @@ class Stepping:
         """A batch from the iterator of `fit`, drawn so that the later ones are as without kgrad."""
         return next(iter(epochs.data_adapter.get_numpy_iterator()), None)
 
-    def trace(self, fn: Callable[[Any], None], batch: Any) -> None:
-        """Trace `fn(batch)` for its effects in Python. `batch` may be from `first_batch`."""
-        fn(batch)
+    def next_spec(self, arguments: Arguments) -> Any:
+        """The shapes of the batch in a call of `train_function`, if its data can tell them."""
+        return None
+
+    def updating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """A context in which Keras's own step works after some weights have been frozen."""
+        return contextlib.nullcontext()
+
+    def received(self, model: keras.Model, arguments: Arguments) -> Arguments:
+        """Comes first in a `train_function`. After it, the variables hold the present state."""
+        return arguments
+
+    def lend(self, value: Tensor) -> Tensor:
+        """A variable's storage as a tensor that keeps its value, if `reclaim` precedes a change."""
+        return value
+
+    def reclaim(self, value: Tensor) -> None:
+        """Give the variable with this storage memory that no tensor from `lend` shares."""
 
     def rehearsing(self) -> contextlib.AbstractContextManager[Any]:
         """What `run` sets up around a step, for a run of it in a scope that is thrown away."""
@@ -70,9 +82,6 @@ class Stepping:
     ) -> Any:
         """The `train_function` or its like from `make()`, such that no error loses the weights."""
         return make()
-
-    def settle(self, model: keras.Model) -> None:
-        """Put the weights back, if a `fit` or `evaluate` that has ended still holds them."""
 
     def replicas(self) -> int:
         """How many copies of the step run side by side, each on a part of the batch."""

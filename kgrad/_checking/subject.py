@@ -13,7 +13,7 @@ from keras import ops
 from kgrad._analysis.integers import as_tensors, as_tested_tensors
 from kgrad._analysis.probes import attempts
 from kgrad._backend import Tensor, native
-from kgrad._backend.interface import Program
+from kgrad._backend.interface import Program, Tier
 from kgrad._backend.keras_internals import float64_is_honoured
 from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
@@ -40,7 +40,7 @@ class Runner:
         self, fn: Flat, state: Sequence[keras.Variable], bypass_rules: bool = False
     ) -> None:
         self._fn, self._state, self._bypass_rules = fn, state, bypass_rules
-        self._programs = [native.program(jit=native.traces_rules), native.eager_program()]
+        self._programs = [native.program(Tier.of(native.traces_rules)), native.program(Tier.EAGER)]
         self.trace = Trace()
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -65,6 +65,8 @@ class SharesPass:
 class TakesSteps:
     """A model whose training step kgrad runs."""
 
+    name: str
+
     @property
     def _has_own_step(self) -> bool:
         """Whether that step may minimise something other than the compiled loss."""

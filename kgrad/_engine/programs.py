@@ -6,16 +6,16 @@ from collections.abc import Hashable
 import keras
 
 from kgrad._backend import native
-from kgrad._backend.interface import Program
+from kgrad._backend.interface import Program, Tier
 from kgrad._core.protocols import Differentiates
 from kgrad._structure.layer_tree import all_layers, layer_sites
 
 
 def program_for(model: keras.Layer, jit_compile: str | bool = "auto") -> Program:
     """With "auto" the back end chooses whether to use XLA, if all the layers allow it."""
-    if jit_compile != "auto":
-        return native.program(bool(jit_compile))
-    return native.program(None if all(layer.supports_jit for layer in all_layers(model)) else False)
+    if jit_compile == "auto" and not all(layer.supports_jit for layer in all_layers(model)):
+        return native.program(Tier.WITHOUT_XLA)
+    return native.program(Tier.of(jit_compile))
 
 
 class Tiers:
@@ -28,7 +28,7 @@ class Tiers:
         self._runs: collections.Counter[Hashable] = collections.Counter()
         self._brief = self._lasting = program_for(model)
         if not _has_loop(model):
-            self._brief = native.brief_program()
+            self._brief = native.program(Tier.BRIEF)
 
     def next_for(self, shape: Hashable, batches: int) -> Program:
         """The program for one more run, with which that many `batches` begin."""

@@ -48,7 +48,7 @@ class Watch:
     def _look(self) -> None:
         model = self._model
         self._loss = compiled_loss(model)
-        self._snapshot = Snapshot((model, model.loss))
+        self._snapshot = Snapshot({"self": model, "loss": self._loss})
         own = {id(each) for v in model.variables for each in (v, v.value)}
         self._groups = {
             Change.WEIGHTS: model.trainable_variables,

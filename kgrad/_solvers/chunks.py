@@ -5,8 +5,8 @@ import functools
 import keras
 import numpy as np
 
+from kgrad._analysis.dry_runs import dry_run
 from kgrad._analysis.integers import data_dtypes
-from kgrad._analysis.probes import dry_run
 from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe, floats_of, map_present, present_leaves
 from kgrad._core.types import Data, Shape, Structure

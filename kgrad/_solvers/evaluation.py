@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.probes import dry_run
+from kgrad._analysis.dry_runs import dry_run
 from kgrad._backend.keras_internals import compiled_loss, undivided
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.lazy import lazy

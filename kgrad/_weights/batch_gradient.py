@@ -9,6 +9,7 @@ from keras import ops
 
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
+from kgrad._backend.interface import Tier
 from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure
@@ -23,7 +24,7 @@ class BatchGradient:
     """Computes what a training step would, and throws its side effects away."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._program = native.program(jit=bool(model.jit_compile))
+        self._program = native.program(Tier.of(model.jit_compile))
         #: The trainable weights in the order in which the forward pass first uses them.
         self.weights: list[keras.Variable] = list(model.trainable_weights)
         #: The ids of those that have no path to the loss.

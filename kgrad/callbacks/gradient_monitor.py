@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
+from kgrad._analysis.dry_runs import ensure_built
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend.summaries import SummaryWriter
-from kgrad._core.state import isolated
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
 from kgrad._data.reading import as_in_step, read_batch
@@ -146,9 +146,11 @@ class GradientMonitor(SamplingCallback):
         if self._watching:
             self._fit_batch_size = rows
         first = next(self._split([data]))
-        if not all(layer.built for layer in (model, unwrap(model))):
-            with isolated():  # TensorFlow's `fit` builds in the first step, which is too late.
-                model(as_tensors(model, first[0], differentiated=False), training=False)
+        for layer in (model, unwrap(model)):  # TensorFlow's `fit` would build them too late.
+            ensure_built(
+                layer,
+                lambda: model(as_tensors(model, first[0], differentiated=False), training=False),
+            )
         if data[1] is None and self._x is not None and model.loss is not None:
             raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
         # Measure once now, so that data which does not fit the model fails before training.

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.dry_runs import ensure_built
 from kgrad._analysis.integers import as_tensors
-from kgrad._core.state import isolated
 from kgrad._core.structures import map_present
 from kgrad._core.types import Data, Logs, Structure, TargetLike, Wrt
 from kgrad._data.rows import join_rows, slice_rows
@@ -145,11 +145,11 @@ class InputGradient(SamplingCallback):
 
     def _on_first_batch(self, data: Structure) -> None:
         model = unwrap(self.model)
-        if not model.built:  # TensorFlow's `fit` builds in the first step, which is too late.
-            with isolated():
-                model(
-                    as_tensors(model, slice_rows(data, 0, 32), differentiated=False), training=False
-                )
+        rows = slice_rows(data, 0, 32)
+        # TensorFlow's `fit` builds in the first step, which is too late.
+        ensure_built(
+            model, lambda: model(as_tensors(model, rows, differentiated=False), training=False)
+        )
         x = iter([(data,)]) if self._streamed else data
         # Keywords that do not fit the model fail here, before any training.
         prepare(Question(self.model, self._for_arrays(), self._batching), x)

@@ -8,13 +8,13 @@ import keras
 from keras import tree
 
 from kgrad._analysis.cache import cache_of
+from kgrad._analysis.dry_runs import ensure_built
 from kgrad._backend import native
 from kgrad._backend.keras_internals import serialize_shared
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import Tap
 from kgrad._core.plain_layers import unfused, without_remat
 from kgrad._core.protocols import Adds, Readable
-from kgrad._core.state import isolated
 from kgrad._core.structures import floats_of
 from kgrad._core.taps import tapped
 from kgrad._core.types import Config, Structure
@@ -103,9 +103,8 @@ class Overridden(Wrapper, Readable):
     def call(self, inputs: Structure, training: bool | None = None) -> Structure:
         model = self.model if floats_of(inputs) else for_inputs(self.model, inputs, None)
         training = bool(training) and trains_in_fit(self.model)
-        if not self.model.built:  # It may have no sublayers yet.
-            with isolated():
-                call_model(model, inputs, False)
+        # Until it is built, it may have no sublayers.
+        ensure_built(self.model, lambda: call_model(model, inputs, False))
         # A fused kernel has no activation to reach, and `remat` would run again without the rules.
         layers = all_layers(self.model)
         with unfused(layers), without_remat(layers), tapped(self._taps()):

@@ -3,7 +3,7 @@
 from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
 from kgrad.ops._host import numpy_function
 from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian, partial_derivative
-from kgrad.ops._weights import using_weights, value_and_weight_gradient
+from kgrad.ops._weights import repeatable, using_weights, value_and_weight_gradient
 
 __all__ = [
     "divergence",
@@ -15,6 +15,7 @@ __all__ = [
     "laplacian",
     "partial_derivative",
     "numpy_function",
+    "repeatable",
     "using_weights",
     "value_and_gradient",
     "value_and_weight_gradient",

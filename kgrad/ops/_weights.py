@@ -2,21 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 from keras import ops
 
-from kgrad._backend import Tensor, native
+from kgrad._analysis.dry_runs import ensure_built
+from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_scopes import Scope, current_values
 from kgrad._core.passes import running, tracing
 from kgrad._core.plain_layers import unfused
-from kgrad._core.state import frozen_randomness, isolated
+from kgrad._core.state import Randomness, frozen_randomness, isolated
 from kgrad._core.structures import describe, distinct
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._operators.weight_pass import losses_and_gradients, one_loss
 from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
 
+Result = TypeVar("Result")
 Weights: TypeAlias = keras.Layer | Sequence[keras.Variable]
 
 
@@ -51,8 +53,7 @@ def value_and_weight_gradient(
     layers, half = [], keras.config.dtype_policy().compute_dtype == "float16"
     if isinstance(weights, keras.Layer):
         if lacks_weights(weights):
-            with isolated():
-                f()
+            ensure_built(weights, f)
         layers, half = all_layers(weights), uses_dtype(weights, "float16")
     with unfused(layers if running.traces else ()):
         (value,), aux, (gradients,) = losses_and_gradients(loss, _sources(weights), half=half)
@@ -92,6 +93,55 @@ def using_weights(
     if not discard_updates:
         scope.forget(variables)
         scope.replay()
+
+
+def repeatable(f: Callable[..., Result]) -> Callable[..., Result]:
+    """`f`, such that each later call starts from the state in which the first call began.
+
+    Use it for a second pass at other weights, which must draw the same dropout masks. The first
+    call is a plain one. The later ones read the trainable weights as they are then, and all else
+    as the first call found it: seeds, moving statistics, a stateful RNN's states, the buffers of a
+    torch module. They change nothing. In a step, call `repeatable` anew for each batch.
+
+    Args:
+        f: A function that calls layers.
+
+    Returns:
+        A function with the arguments of `f`.
+
+    Examples:
+        >>> dropout, x = keras.layers.Dropout(0.5, seed=1), np.ones((1, 20))
+        >>> draw = kgrad.ops.repeatable(lambda: dropout(x, training=True))
+        >>> bool(ops.all(draw() == draw()))
+        True
+    """
+    if not callable(f):
+        raise TypeError(f"`f` must be a function. Received: f={f!r}")
+    starts: list[tuple[list[tuple[keras.Variable, Tensor]], Randomness]] = []
+
+    def note_start(scope: Scope, randomness: Randomness) -> None:
+        state = [variable for variable in scope.assigned if not variable.trainable]
+        starts.append((list(zip(state, map(ops.copy, current_values(state)))), randomness))
+
+    @native.untraced
+    def run(*args: Any, **kwargs: Any) -> Result:
+        if starts:
+            with isolated(*starts[0]):
+                return f(*args, **kwargs)
+        randomness = frozen_randomness()
+        if steps.watches_variables and steps.is_tracing():
+            # A scope could not carry what a branch or a loop of a graph assigns out of it.
+            with Scope(keeps_values=False) as scope:
+                native.trace(lambda _: f(*args, **kwargs), ())
+            note_start(scope, randomness)
+            return f(*args, **kwargs)
+        with Scope(in_place=True) as scope:
+            result = f(*args, **kwargs)
+        note_start(scope, randomness)
+        scope.replay()
+        return result
+
+    return run
 
 
 def _variables(weights: Weights) -> list[keras.Variable]:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kgrad._analysis.dry_runs import ensure_built
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import compiled_loss
 from kgrad._core.calling import call_model, trains_in_fit
@@ -39,9 +40,7 @@ class Penalized(ReadsRawData, SharesPass):
         model = for_inputs(self._net, inputs, self.preprocess)
         if kept is None or not self.regularizers:
             return call_model(model, inputs, training)
-        if not self._net.built:
-            with isolated():
-                call_model(self._net, inputs, False)
+        ensure_built(self._net, lambda: call_model(self._net, inputs, False))
         if training and row_coupling_layers(self._net):
             kept.update(self._passes(inputs, training=False))
             return call_model(model, inputs, training)

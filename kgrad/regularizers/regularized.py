@@ -1,14 +1,19 @@
 """The model that adds gradient penalties to stock `fit` and `evaluate`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
 
-from kgrad._backend import native
+from kgrad._analysis.dry_runs import trace_ahead
+from kgrad._analysis.snapshot import Snapshot
+from kgrad._analysis.steps import TRAIN, FollowsChanges, Prepared
+from kgrad._backend import native, steps
 from kgrad._backend.keras_internals import serialize_shared
-from kgrad._core.lasting import KeepsWeights, load_seeds, save_seeds
+from kgrad._core.seeds import load_seeds, save_seeds
 from kgrad._core.types import Config, Structure
+from kgrad._function.loss import total_loss
 from kgrad._function.selection import require_preprocess
 from kgrad._settings.configs import deserialize_settings
 from kgrad.regularizers._penalized import Penalized, require_stock_steps
@@ -16,7 +21,7 @@ from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 
 
 @keras.saving.register_keras_serializable(package="kgrad")
-class Regularized(Penalized, KeepsWeights):
+class Regularized(Penalized, FollowsChanges):
     """`model`, with `regularizers` added to its loss in `fit` and `evaluate`.
 
     Compile and fit the wrapper. Each penalty is logged under its name, and `predict` and `export`
@@ -59,13 +64,23 @@ class Regularized(Penalized, KeepsWeights):
 
     @native.untraced
     def train_step(self, *args: Any) -> Structure:
-        with self._sharing_pass():
+        with self._sharing_pass(), steps.updating(self):
             return super().train_step(*args)
 
     @native.untraced
     def test_step(self, *args: Any) -> Structure:
         with self._sharing_pass():
             return super().test_step(*args)
+
+    def _prepare(self, name: str, batch: Callable[[], Any]) -> Prepared:
+        def run(data: Structure) -> None:
+            total_loss(self, *keras.utils.unpack_x_y_sample_weight(data), training=name == TRAIN)
+
+        roots = functools.partial(self._roots, name)
+        if Snapshot(roots()).has_user_code:  # Stock layers keep no counters.
+            with steps.creating(self):
+                trace_ahead(roots, run, batch(), f"A step of '{self.name}'")
+        return Prepared()
 
     def save_own_variables(self, store: Any) -> None:
         save_seeds(self, store)

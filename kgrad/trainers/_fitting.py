@@ -10,16 +10,23 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from kgrad._analysis.steps import TEST, TRAIN, FollowsChanges, Prepared
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import PreparedModel, clear_losses
 from kgrad._backend.stepping import naming_mistakes
-from kgrad._core.lasting import KeepsWeights
 from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated
-from kgrad._core.structures import map_present
+from kgrad._core.structures import distinct, map_present
 from kgrad._core.types import Structure
-from kgrad._structure.layer_tree import has_own_build, lacks_weights
-from kgrad.trainers._rehearsal import Plan, possible_metrics, rehearse
+from kgrad._structure.layer_tree import all_layers, has_own_build, lacks_weights
+from kgrad.trainers._plan import (
+    Plan,
+    build_networks,
+    no_other_optimizer,
+    plan_ahead,
+    plan_of,
+    possible_metrics,
+)
 from kgrad.trainers._step import (
     Step,
     as_batch,
@@ -29,8 +36,11 @@ from kgrad.trainers._step import (
     scalar_logs,
     stepping,
 )
+from kgrad.trainers._variables import watching
 
 TRAINING, EVALUATION = "training_step", "evaluation_step"
+_FUNCTIONS = {TRAINING: TRAIN, EVALUATION: TEST}
+_PHASES = {TRAIN: TRAINING, TEST: EVALUATION}
 
 
 @dataclasses.dataclass
@@ -42,7 +52,13 @@ class Training:
     is_built: bool = False
     #: The name of the step whose logs the metrics now hold.
     phase: str = TRAINING
-    plans: dict[str, Plan] = dataclasses.field(default_factory=dict)
+    #: By phase. That of an eager step is `None` until it has run.
+    plans: dict[str, Plan | None] = dataclasses.field(default_factory=dict)
+    #: By phase and name, the means of the logs. They outlast a change of plan within an epoch.
+    means: dict[str, dict[str, keras.Metric]] = dataclasses.field(default_factory=dict)
+
+    def forget_steps(self) -> None:
+        self.plans, self.means = {}, {}
 
 
 def _in_phase(phase: str, name: str) -> Callable[..., Any]:
@@ -54,7 +70,7 @@ def _in_phase(phase: str, name: str) -> Callable[..., Any]:
     return run
 
 
-class Fitted(PreparedModel, KeepsWeights):
+class Fitted(PreparedModel, FollowsChanges):
     _trainer_state: Training
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -81,6 +97,13 @@ class Fitted(PreparedModel, KeepsWeights):
             return possible_metrics(self)
         # In a step, `compute_metrics` must not return the means of the step's earlier logs.
         return list(plan.metrics if current.step.is_managed else plan.logged)
+
+    def reset_metrics(self) -> None:
+        state, metrics = self._trainer_state, self.metrics
+        if not steps.traces_steps(self):  # A later batch may update one that none has so far.
+            metrics = distinct([*metrics, *possible_metrics(self)])
+        for metric in distinct([*metrics, *state.means.get(state.phase, {}).values()]):
+            metric.reset_state()
 
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
@@ -121,58 +144,97 @@ class Fitted(PreparedModel, KeepsWeights):
         try:
             yield
         finally:
-            steps.settle(self)
             state.phase = before
 
-    def _outside(self) -> Sequence[keras.Variable]:
-        plan = self._trainer_state.plans.get(self._trainer_state.phase)
-        return plan.outside if plan else ()
-
     def _prepare_steps(self, epochs: Any, batch: Any) -> None:
-        phase, plans = self._trainer_state.phase, self._trainer_state.plans
-        if phase in plans:
-            return
-        if epochs is not None:
-            # torch draws a seed for each pass over data, which stock validation does not take.
-            with isolated() if phase == EVALUATION else contextlib.nullcontext():
-                batch = steps.first_batch(self, epochs)
-        if batch is None:
-            raise ValueError("The data has no batch. Pass at least one row.")
+        phase = self._trainer_state.phase
+
+        def first_batch() -> Any:
+            found = batch
+            if epochs is not None:
+                # torch draws a seed for each pass over data, which stock validation does not take.
+                with isolated() if phase == EVALUATION else contextlib.nullcontext():
+                    found = steps.first_batch(self, epochs)
+            if found is None:
+                raise ValueError("The data has no batch. Pass at least one row.")
+            return found
+
+        if steps.traces_steps(self):
+            self._prepared(_FUNCTIONS[phase], first_batch)
+        elif phase not in self._trainer_state.plans:
+            data, roots = first_batch(), functools.partial(self._roots, _FUNCTIONS[phase])
+            with self._building(phase, data):
+                if any(map(lacks_weights, all_layers(self))):
+                    step = functools.partial(self._logs, phase)
+                    build_networks(self, step, roots, data, phase == TRAINING)
+            self._trainer_state.plans[phase] = None
+
+    def _prepared(self, name: str, batch: Callable[[], Any]) -> Prepared:
+        prepared = super()._prepared(name, batch)
+        if isinstance(prepared, Plan):
+            self._trainer_state.plans[_PHASES[name]] = prepared
+        return prepared
+
+    def _prepare(self, name: str, batch: Callable[[], Any]) -> Plan:
+        phase, state, data = _PHASES[name], self._trainer_state, batch()
+        state.plans.pop(phase, None)
+        step, roots = functools.partial(self._logs, phase), functools.partial(self._roots, name)
+        with self._building(phase, data):
+            means = state.means.setdefault(phase, {})
+            return plan_ahead(self, step, roots, data, phase == TRAINING, means)
+
+    @contextlib.contextmanager
+    def _building(self, phase: str, batch: Any) -> Iterator[None]:
+        """The body builds the networks. This builds the trainer before, and the optimizer after."""
         with steps.creating(self):
             if has_own_build(self) and not self.built and not self._has_call():
                 x = keras.utils.unpack_x_y_sample_weight(batch)[0]
                 self.build(map_present(lambda leaf: (None, *leaf.shape[1:]), x))
-            step = functools.partial(self._logs, phase)
-            plan = rehearse(self, step, batch, is_training=phase == TRAINING)
+            yield
         self._mark_built()
         if phase == TRAINING:
             self._build_optimizer()
             steps.start_replicas(self.weights)
-        plans[phase] = plan
 
     def _logs(self, phase: str, batch: Structure) -> dict[str, Tensor]:
         return scalar_logs(getattr(self, phase)(batch), phase)
 
     def _run(self, phase: str, arguments: Sequence[Any]) -> Any:
-        if (plan := self._trainer_state.plans.get(phase)) is None:
+        state = self._trainer_state
+        if phase not in state.plans:
             raise RuntimeError(
                 "Keras calls `train_step` and `test_step`, with other arguments on each back end. "
                 "Call `training_step` or `train_on_batch` instead."
             )
 
         def step(data: Structure) -> dict[str, Tensor]:
-            batch = as_batch(self, data)
-            rows = rows_of(batch)
-            with naming_mistakes(), stepping(Step(rows, phase == TRAINING, is_managed=True)):
+            batch, plan = as_batch(self, data), state.plans[phase]
+            rows, is_first = rows_of(batch), plan is None
+            with (
+                naming_mistakes(),
+                stepping(Step(rows, phase == TRAINING, is_managed=True, is_first=is_first)),
+                no_other_optimizer.applied() if is_first else contextlib.nullcontext(),
+                # A mistake in the step shows at its first run, and must move no weight.
+                watching(undoes_errors=is_first) as uses,
+            ):
                 clear_losses(self)
-                _track(plan, self._logs(phase, batch), rows)
-                if steps.replicas() > 1 and plan.drifting:
-                    means = mean_over_replicas(list(map(native.read, plan.drifting)))
-                    for variable, mean in zip(plan.drifting, means):
-                        variable.assign(mean)
+                logs = self._logs(phase, batch)
+            is_new = plan is None or not uses.assigned.keys() <= plan.assigned.keys()
+            if plan is None or (is_new and not steps.traces_steps(self)):
+                names = logs if plan is None else plan.trackers
+                assigned = {**(plan.assigned if plan else {}), **uses.assigned}.values()
+                means = state.means.setdefault(phase, {})
+                plan = state.plans[phase] = plan_of(self, names, assigned, means)
+            _track(plan, logs, rows)
+            if steps.replicas() > 1 and plan.drifting:
+                with stepping(Step(rows)):
+                    averages = mean_over_replicas(list(map(native.read, plan.drifting)))
+                for variable, average in zip(plan.drifting, averages):
+                    variable.assign(average)
             return self.get_metrics_result()
 
-        return steps.run(self, step, arguments, plan.outside)
+        known = state.plans[phase]
+        return steps.run(self, step, arguments, known.outside if known else ())
 
 
 def _track(plan: Plan, logs: dict[str, Tensor], rows: Any) -> None:

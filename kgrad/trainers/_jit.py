@@ -1,27 +1,34 @@
 """Compile a function that reads and assigns variables, for a loop of one's own."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.dry_runs import trace_ahead
+from kgrad._analysis.following import Following
 from kgrad._backend import Tensor, native, steps
+from kgrad._backend.interface import Program, Tier
 from kgrad._backend.keras_scopes import in_stateless_scope
 from kgrad._backend.stepping import naming_mistakes
+from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
 from kgrad._core.structures import map_present, replace_leaves
 from kgrad._core.types import Structure
+from kgrad.trainers._step import current
 
 
 def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[..., Any]:
     """`f`, compiled. It may read and assign variables, which end as after a plain call.
 
     Tensors and arrays among the arguments may change from call to call. `f` is traced again for
-    each new shape, and for each new value of any other argument, so pass a number that changes as
-    an array. Python code in `f` runs only while it is traced. On torch, `f` runs as it is.
+    each new shape, and whenever another argument or a Python value that it reads has changed. So
+    keep a number that changes often in an array or a variable. Its Python runs only while it is
+    traced, so it may not change such values itself. On torch, `f` runs as it is.
 
     Args:
         f: A function that returns tensors, in any nesting, or nothing.
@@ -44,37 +51,88 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
         raise ValueError(
             f"`jit_compile` must be True, False or 'auto'. Received: jit_compile={jit_compile!r}"
         )
-    programs: dict[Hashable, Callable[..., Any]] = {}
+    what = f"The function '{getattr(f, '__name__', type(f).__name__)}' under `jit`"
+    tier, following = Tier.of(jit_compile), Following[_Compiled](what)
+    is_compiled = native.compiles and (tier is not Tier.WITHOUT_XLA or not native.traces_cheaply)
+    plain = native.program(tier if not is_compiled else Tier.EAGER, keeps_effects=True)
+    #: The other arguments of the latest call that was traced, by name.
+    latest: dict[str, Hashable] = {}
 
     @native.untraced
     def compiled(*args: Any, **kwargs: Any) -> Structure:
-        paths, leaves = zip(*tree.flatten_with_path((args, kwargs, None)))
-        positions = [at for at, leaf in enumerate(leaves) if _is_array(leaf)]
-        arrays = [_narrowed(leaves[at]) for at in positions]
-        if running.traces or in_stateless_scope() or steps.is_tracing():
-            # It becomes part of what is being traced or differentiated.
-            plain = _of_tensors(f, args, kwargs, positions)
-            return plain(list(map(ops.convert_to_tensor, arrays)))
-        key = paths, tuple(map(_key_of, leaves))
-        if key not in programs:
-            programs[key] = steps.jit(_of_tensors(f, args, kwargs, positions), jit_compile)
+        call = _Call(f, args, kwargs)
+        # Inside a trace or a pass, `f` becomes a part of that.
+        is_inside = running.traces or in_stateless_scope() or steps.is_tracing()
+        if is_inside or current.step.is_first or not is_compiled:
+            with naming_mistakes():
+                return plain(call.of_tensors, (), call.arrays)
+
+        def make() -> _Compiled:
+            settings = {name: _key_of(value) for name, value in call.settings().items()}
+            following.blame({name for name in latest if latest[name] != settings.get(name)})
+            latest.update(settings)
+            with steps.rehearsing():
+                scope = trace_ahead(call.roots, call.rehearse, call.arrays, what)
+            return _Compiled(native.program(tier, keeps_effects=True), scope.used)
+
         with naming_mistakes():
-            return programs[key](arrays)
+            found = following.get(call.roots, make, call.key())
+            return found.program(call.of_tensors, found.variables, call.take_arrays())
 
     return functools.wraps(f, updated=())(compiled)
 
 
-def _of_tensors(
-    f: Callable[..., Any], args: Any, kwargs: Any, positions: list[int]
-) -> Callable[[list[Tensor]], Structure]:
-    # The first call's arrays are left out, so that the program does not keep them alive.
-    blank = replace_leaves((args, kwargs), positions, [None] * len(positions))
+class _Compiled(NamedTuple):
+    program: Program
+    variables: list[keras.Variable]
 
-    def run(tensors: list[Tensor]) -> Structure:
-        args, kwargs = replace_leaves(blank, positions, tensors)
-        return map_present(_as_result, f(*args, **kwargs))
 
-    return run
+class _Call:
+    """One call of `f`, as a function of the arrays among its arguments and of their masks."""
+
+    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._f = f
+        self._paths, leaves = zip(*tree.flatten_with_path((args, kwargs, None)))
+        self._positions = [at for at, leaf in enumerate(leaves) if _is_array(leaf)]
+        given = [leaves[at] for at in self._positions]
+        masks = [get_mask(leaf) if ops.is_tensor(leaf) else None for leaf in given]
+        self._masked = tuple(at for at, mask in enumerate(masks) if mask is not None)
+        self.arrays: list[Any] = [*map(_narrowed, given), *(masks[at] for at in self._masked)]
+        self._others = {at: leaf for at, leaf in enumerate(leaves[:-1]) if not _is_array(leaf)}
+        self._blank = replace_leaves((args, kwargs), self._positions, [None] * len(given))
+
+    def take_arrays(self) -> list[Any]:
+        """A program may keep this call, and must not keep its arrays alive."""
+        arrays, self.arrays = self.arrays, []
+        return arrays
+
+    def key(self) -> Hashable:
+        shapes = tuple((tuple(array.shape), array.dtype) for array in self.arrays)
+        return self._paths, self._masked, shapes, tuple(map(_key_of, self._others.values()))
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that are not arrays, by name."""
+        names = getattr(getattr(inspect.unwrap(self._f), "__code__", None), "co_varnames", ())
+
+        def name(_: int, first: int | str, *rest: Any) -> str:
+            if isinstance(first, int):
+                first = names[first] if first < len(names) else f"args[{first}]"
+            return first + "".join(f"[{key!r}]" for key in rest)
+
+        return {name(*self._paths[at]): leaf for at, leaf in self._others.items()}
+
+    def roots(self) -> dict[str, object]:
+        return {getattr(self._f, "__name__", "f"): self._f, **self.settings()}
+
+    def rehearse(self, tensors: list[Tensor]) -> None:
+        self.of_tensors(tensors)
+
+    def of_tensors(self, tensors: list[Tensor]) -> Structure:
+        given = list(tensors[: len(self._positions)])
+        for at, mask in zip(self._masked, tensors[len(given) :]):
+            given[at] = with_mask(given[at], mask)
+        args, kwargs = replace_leaves(self._blank, self._positions, given)
+        return map_present(_as_result, self._f(*args, **kwargs))
 
 
 def _is_array(leaf: Any) -> bool:
@@ -90,8 +148,6 @@ def _narrowed(array: Any) -> Any:
 
 
 def _key_of(leaf: Any) -> Hashable:
-    if _is_array(leaf):
-        return tuple(leaf.shape), leaf.dtype
     if isinstance(leaf, keras.Variable):
         return id(leaf)  # The program keeps it alive.
     if not isinstance(leaf, Hashable):

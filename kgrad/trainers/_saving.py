@@ -8,7 +8,7 @@ from keras import tree
 
 from kgrad._backend.keras_internals import direct_sublayers, serialize_shared
 from kgrad._backend.keras_training import with_portable_optimizers
-from kgrad._core.lasting import SEED_PREFIX, load_seeds, save_seeds
+from kgrad._core.seeds import SEED_PREFIX, load_seeds, save_seeds
 from kgrad._core.types import Config
 from kgrad._structure.layer_tree import has_own_build
 from kgrad.trainers._fitting import Fitted

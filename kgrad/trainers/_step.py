@@ -26,8 +26,15 @@ class Step:
     is_training: bool = True
     #: Whether `fit` or `evaluate` runs it, and not the user's own code.
     is_managed: bool = False
-    #: Whether it only shows what the step builds, uses and logs. Nothing of it is kept.
-    is_rehearsal: bool = False
+    #: Whether nothing is known of the step yet, so that the slower checks are made.
+    is_first: bool = False
+    #: In a rehearsal, the parts whose optimizers would have stepped.
+    applied: list[str | None] | None = None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether it only shows what the step builds, uses and logs. Nothing of it is kept."""
+        return self.applied is not None
 
 
 class _Current(threading.local):

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kgrad.ops import using_weights
+from kgrad.ops import repeatable, using_weights
 from kgrad.trainers.model_trainer import ModelTrainer
 
 
@@ -48,16 +48,13 @@ class SharpnessAware(ModelTrainer):
     def training_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
+        @repeatable  # Both passes start from the same state, and draw the same dropout masks.
         def loss() -> tuple[Any, Any]:
             y_pred = self(x, training=True)
             return self.compute_loss(x, y, y_pred, sample_weight), y_pred
 
-        # The second pass starts from the same state, so that it draws the same dropout masks.
-        state = self.non_trainable_variables
-        earlier = [ops.copy(variable.value) for variable in state]
         (value, y_pred), gradients = self.compute_gradients(loss, has_aux=True)
-        weights, uphill = self._uphill(gradients)
-        with using_weights(weights + state, uphill + earlier, discard_updates=True):
+        with using_weights(*self._uphill(gradients), discard_updates=True):
             _, gradients = self.compute_gradients(loss, has_aux=True)
         self.apply_gradients(gradients)
         return {"loss": value, **self.compute_metrics(x, y, y_pred, sample_weight)}

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from kgrad._analysis.dry_runs import ensure_built
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import clear_losses
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
 from kgrad._core.protocols import TakesSteps
-from kgrad._core.state import isolated
 from kgrad._core.structures import describe
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Config, Structure
@@ -20,6 +20,7 @@ from kgrad._structure.layer_tree import lacks_weights, uses_dtype
 from kgrad.trainers._optimizers import OptimizerGroup, Part, holders_of, optimizer_for, weights_of
 from kgrad.trainers._saving import Saved
 from kgrad.trainers._step import current, mean_over_replicas
+from kgrad.trainers._variables import changing
 
 Gradients = list[Tensor | None]
 
@@ -31,8 +32,8 @@ class Trainer(Saved, TakesSteps):
     Override `training_step`, then `compile` and `fit` as ever. Keep networks, variables and seed
     generators as attributes. The step may read and assign any of them, and needs no `call`.
 
-    Before the first step, kgrad runs it once and keeps nothing, to build the networks and to learn
-    the names of the logs. After that it is compiled, so use `keras.ops.cond` in place of `if`.
+    On TensorFlow and JAX the step is compiled, so branch on a tensor with `keras.ops.cond`. The
+    step follows changes to the Python values that it reads, but may not change them itself.
 
     Args:
         **kwargs: As for `keras.Model`.
@@ -107,7 +108,7 @@ class Trainer(Saved, TakesSteps):
         """
         chosen = optimizer_for(self, optimizer, kwargs.pop("auto_scale_loss", True))
         super().compile(chosen, *args, **kwargs, auto_scale_loss=False)
-        self._trainer_state.plans.clear()
+        self._trainer_state.forget_steps()
 
     def compile_from_config(self, config: Config) -> None:
         if type(self).compile is not Trainer.compile:
@@ -203,7 +204,7 @@ class Trainer(Saved, TakesSteps):
             scale,
             half=not step.is_training and uses_dtype(self, "float16"),
             apart=apart,
-            finds_detours=step.is_rehearsal or not step.is_managed,
+            finds_detours=step.is_first or not step.is_managed,
         )
         means = [
             mean_over_replicas([value, *_scaled(each, weights, scale, -1)])
@@ -218,11 +219,13 @@ class Trainer(Saved, TakesSteps):
                 "differentiated, or under `using_weights`. To try other weights there, compute "
                 "them from the gradients, and give them to `kgrad.ops.using_weights`."
             )
-        if current.step.is_rehearsal:
-            return
         part, optimizer = self._optimizer_of(part)
+        if current.step.applied is not None:
+            current.step.applied.append(part)
+            return
         weights = weights_of(self, part)
-        steps.apply(optimizer, _scaled(gradients, weights, _loss_scale(optimizer), 1), weights)
+        with changing([*weights, *optimizer.variables]):
+            steps.apply(optimizer, _scaled(gradients, weights, _loss_scale(optimizer), 1), weights)
 
     def _optimizer_of(self, part: Part) -> tuple[Part, keras.Optimizer]:
         optimizers = self.optimizers
@@ -240,10 +243,9 @@ class Trainer(Saved, TakesSteps):
     def _built_weights(self, part: Part, f: Callable[[], Any]) -> list[keras.Variable]:
         step = current.step
         if step.is_rehearsal or not step.is_managed:
-            layers = [each for each in holders_of(self, part) if isinstance(each, keras.Layer)]
-            if any(map(lacks_weights, layers)):
-                with isolated():
-                    f()
+            for holder in holders_of(self, part):
+                if isinstance(holder, keras.Layer) and lacks_weights(holder):
+                    ensure_built(holder, f)
         if not (weights := weights_of(self, part)):
             raise ValueError(
                 f"{part or self.name!r} has no trainable weights. It is frozen, or the function "

@@ -5,8 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,9 +23,11 @@ from kgrad._backend.interface import (
     Program,
     Pullback,
     Tensor,
+    Tier,
     WeightsInUseError,
 )
-from kgrad._backend.jax import dataflow
+from kgrad._backend.jax import dataflow, programs
+from kgrad._backend.jax.control_flow import with_assignments
 from kgrad._backend.jax.corrections import corrections, lacking_op
 from kgrad._backend.jax.stepping import STEPPING
 from kgrad._backend.keras_internals import STACKS_STEPS, float64_is_honoured
@@ -38,20 +39,15 @@ from kgrad._backend.keras_scopes import (
     scoped_value,
     stored_value,
 )
-from kgrad._backend.keras_training import carried
+from kgrad._backend.keras_training import take_back
 from kgrad._backend.shared_setting import replaced, shared
 
 # XLA's CPU kernels can crash on a sum over more axes, as in a vectorised Hessian of attention.
 _MAX_CPU_RANK = 6
-_QUICK_COMPILING: dict[str, Any] = {"xla_backend_optimization_level": 0}
-# XLA's older way to emit CPU code takes half the time. Other releases may not know the option.
-if jax.__version_info__[:2] == (0, 10):
-    _QUICK_COMPILING["xla_cpu_use_fusion_emitters"] = False
-_thread = threading.local()
 
 
 class JaxBackend(Backend):
-    traces_rules = True
+    traces_rules = traces_cheaply = True
     lacking_op = staticmethod(lacking_op)
 
     def vjp(
@@ -137,32 +133,18 @@ class JaxBackend(Backend):
             return jax.lax.map(fn, rows)
         return jax.vmap(fn)(rows)
 
-    def program(self, jit: bool | None, **options: Any) -> Program:
-        def stateless(values: list[Tensor], arrays: list[Tensor]) -> Any:
-            fn, variables = _thread.subject
-            with Scope(zip(variables, values)):
-                return fn([jnp.asarray(array) for array in arrays])
-
-        compiled = stateless if jit is False else jax.jit(stateless, **options)
-
-        def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:
-            _thread.subject = fn, variables
-            try:
-                return compiled([variable.value for variable in variables], arrays)
-            finally:
-                _thread.subject = None
-
-        return run
+    def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
+        if tier is Tier.EAGER or (keeps_effects and tier is Tier.WITHOUT_XLA):
+            run = super().program(tier, keeps_effects)
+            return with_assignments.applied()(run) if keeps_effects else run
+        return programs.program(tier, keeps_effects)
 
     def watch_batches(
         self, model: keras.Model, arguments: tuple[Any, ...]
     ) -> tuple[list[Any], tuple[Any, ...]]:
         state, iterator = arguments
-        # `fit` has taken the values out of the variables. Put them back, so that the watcher can
-        # use the model and an error in it loses nothing.
-        for variables, values in zip(carried(model, state), state):
-            for variable, value in zip(variables, values):
-                variable.assign(value)
+        # The watcher may use the model, and an error in it must lose nothing.
+        take_back(model, state)
         steps = [next(iterator)]
         if model.steps_per_execution == 1 or not STACKS_STEPS:
             steps += itertools.islice(iterator, model.steps_per_execution - 1)
@@ -172,10 +154,6 @@ class JaxBackend(Backend):
     def batch_budget(self) -> int:
         # On a CPU, convolutions slow down by half once a batch outgrows the cache.
         return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
-
-    def brief_program(self) -> Program:
-        # Eagerly, each op would be compiled on its own. Optimising takes longer than a few runs.
-        return self.program(jit=True, compiler_options=_QUICK_COMPILING)
 
     def has_float64(self) -> bool:
         return float64_is_honoured()
@@ -218,8 +196,17 @@ class JaxBackend(Backend):
         with home.take_current_trace() as trace:
             return trace
 
-    def dry_run(self, fn: Callable[[Any], Any], arrays: Any) -> None:
-        jax.eval_shape(lambda tensors: fn(tensors), arrays)
+    def trace(self, fn: Callable[[Any], Any], arrays: Any) -> Callable[[], Hashable]:
+        def run(given: Any) -> None:
+            fn(given)
+
+        return functools.partial(programs.fingerprint, jax.make_jaxpr(run)(arrays))
+
+    def is_traced(self, value: object) -> bool:
+        return isinstance(value, jax.core.Tracer)
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.core.eval_context()
 
     def warn_if(self, condition: Tensor, message: str) -> None:
         if not isinstance(condition, jax.core.Tracer):

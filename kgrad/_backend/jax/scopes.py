@@ -1,5 +1,6 @@
 """Keep a stock model's weights on JAX, where `fit` and its like empty the variables for a while."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import keras
 
 from kgrad._backend.keras_scopes import in_own_scope
-from kgrad._backend.keras_training import carried
+from kgrad._backend.keras_training import KeepsOwnWeights, take_back
 from kgrad._backend.patches import LastingPatches, Table
 from kgrad._backend.private_names import private
 
@@ -24,24 +25,26 @@ def table() -> Table:
     return {(keras.Model, "_get_jax_state"): _copied_state}
 
 
+def _take_back_unused(model: keras.Model, state: Any) -> None:
+    if not any(value.is_deleted() for values in state for value in values):
+        take_back(model, state)
+
+
 def _make_function(name: str, original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
     """If a step fails while it is traced, as when kgrad refuses it, Keras drops the state."""
     if in_own_scope():
         table()  # This raises if the weights cannot be kept.
     before = getattr(model, name)
     original(model, *args, **kwargs)
-    if (function := getattr(model, name)) is before:
+    if (function := getattr(model, name)) is before or isinstance(model, KeepsOwnWeights):
         return
 
     def run(state: Any, batches: Iterator[Any]) -> Any:
-        try:
-            return function(state, batches)
-        except Exception:
-            for variables, values in zip(carried(model, state), state):
-                for variable, value in zip(variables, values):
-                    if not value.is_deleted():
-                        variable.assign(value)
-            raise
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_take_back_unused, model, state)
+            result = function(state, batches)
+            on_failure.pop_all()
+        return result
 
     setattr(model, name, run)
 

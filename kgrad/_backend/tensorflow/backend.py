@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import keras
@@ -20,10 +20,11 @@ from kgrad._backend.interface import (
     Program,
     Pullback,
     Tensor,
+    Tier,
 )
-from kgrad._backend.keras_scopes import Scope, current_values
+from kgrad._backend.keras_scopes import current_values
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, products, xla
+from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, products, programs
 
 
 class TensorFlowBackend(Backend):
@@ -102,30 +103,26 @@ class TensorFlowBackend(Backend):
             return tensor
         return self.attach([tensor], [tensor], lambda upstreams, _: list(upstreams))[0]
 
-    def program(self, jit: bool | None) -> Program:
-        graphs: dict[Any, Any] = {}
+    def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
+        if tier is Tier.EAGER:
+            return super().program(tier, keeps_effects)
+        if tier is Tier.BRIEF:
+            return products.flattened.applied()(super().program(tier, keeps_effects))
+        return programs.with_effects(tier) if keeps_effects else programs.without_effects(tier)
 
-        def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
-            def stateless(*tensors: Tensor) -> Any:
-                with Scope(), products.flattened.applied():
-                    return fn(list(tensors))
+    def trace(self, fn: Callable[[Any], Any], arrays: Any) -> Callable[[], Hashable]:
+        def run(given: Any) -> None:
+            fn(given)
 
-            tensors = list(map(_as_tensor, arrays))
-            key = tuple((tuple(a.shape), tensor.dtype) for a, tensor in zip(arrays, tensors))
-            if key not in graphs:
-                if jit is None:
-                    graph, graphs[key] = xla.compile_as_suits(stateless, tensors)
-                else:
-                    function = tf.function(stateless, autograph=False, jit_compile=jit)
-                    concrete = function.get_concrete_function(*tensors)
-                    graph, graphs[key] = concrete.graph, concrete
-                internals.release_rules(graph)
-            return graphs[key](*tensors)
+        graph = tf.function(run, autograph=False).get_concrete_function(arrays).graph
+        internals.release_rules(graph)
+        return functools.partial(programs.fingerprint, graph)
 
-        return run
+    def is_traced(self, value: object) -> bool:
+        return isinstance(value, tf.Tensor) and tf.is_symbolic_tensor(value)
 
-    def brief_program(self) -> Program:
-        return products.flattened.applied()(self.eager_program())
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.init_scope()
 
     def watch_batches(
         self, model: keras.Model, arguments: tuple[Any, ...]
@@ -239,12 +236,6 @@ class TensorFlowBackend(Backend):
     def replica_count(self) -> int:
         is_averaged = internals.flags.averages_replicas
         return 1 if is_averaged else tf.distribute.get_strategy().num_replicas_in_sync
-
-
-def _as_tensor(array: Any) -> Tensor:
-    """`convert_to_tensor` would copy an array, where an op reads it in place."""
-    is_array = isinstance(array, np.ndarray)
-    return tf.raw_ops.Identity(input=array) if is_array else tf.convert_to_tensor(array)
 
 
 def _once_computed(earlier: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:

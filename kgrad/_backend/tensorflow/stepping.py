@@ -12,7 +12,7 @@ from kgrad._backend.keras_scopes import patch_scopes
 from kgrad._backend.keras_training import REPLICA_SUM, batch_specs, replica_scaling
 from kgrad._backend.patches import Patches
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.stepping import Stepping
+from kgrad._backend.stepping import Arguments, Stepping
 from kgrad._backend.tensorflow import scopes
 from kgrad._backend.tensorflow.internals import flagged, of_one_replica
 
@@ -22,12 +22,6 @@ _plain_means = Patches(lambda: dict.fromkeys(replica_scaling(), lambda _, value:
 
 class TensorFlowStepping(Stepping):
     watches_variables = True
-
-    def jit(self, fn: Callable[[list[Tensor]], Any], jit_compile: bool | str) -> Callable[..., Any]:
-        if jit_compile == "auto":  # This is Keras's choice too.
-            jit_compile = any(each.device_type != "CPU" for each in tf.config.get_visible_devices())
-        function = tf.function(lambda *x: fn(list(x)), autograph=False, jit_compile=jit_compile)
-        return lambda arrays: function(*arrays)
 
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
@@ -41,8 +35,12 @@ class TensorFlowStepping(Stepping):
         # To draw a batch would move a shuffle on, and use up what a generator has prefetched.
         return tf.nest.map_structure(of_one_replica, batch_specs(epochs))
 
-    def trace(self, fn: Callable[[Any], None], batch: Any) -> None:
-        tf.function(lambda data: fn(data), autograph=False).get_concrete_function(batch)
+    def next_spec(self, arguments: Arguments) -> Any:
+        spec = getattr(arguments[0], "element_spec", None)
+        return None if spec is None else tf.nest.map_structure(of_one_replica, spec)
+
+    def lend(self, value: Tensor) -> Tensor:
+        return tf.convert_to_tensor(value)
 
     def creating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         strategy = model.distribute_strategy

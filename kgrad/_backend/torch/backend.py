@@ -22,6 +22,7 @@ from kgrad._backend.interface import (
     Program,
     Pullback,
     Tensor,
+    Tier,
     WeightsInUseError,
 )
 from kgrad._backend.keras_scopes import Scope, stored_value
@@ -108,7 +109,10 @@ class TorchBackend(Backend):
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
 
-    def program(self, jit: bool | None) -> Program:
+    def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
+        if tier is Tier.EAGER or keeps_effects:
+            return super().program(tier, keeps_effects)
+
         def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:
             with torch.no_grad(), Scope():
                 gc.collect(1)  # `keras.tree` leaves cycles, which would keep earlier batches alive.
@@ -116,9 +120,6 @@ class TorchBackend(Backend):
                 return fn([a if torch.is_tensor(a) else convert(a, a.dtype.name) for a in arrays])
 
         return run
-
-    def brief_program(self) -> Program:
-        return self.program(jit=False)
 
     def watch_batches(
         self, model: keras.Model, arguments: tuple[Any, ...]

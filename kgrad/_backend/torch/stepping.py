@@ -21,6 +21,13 @@ class TorchStepping(Stepping):
     def first_batch(self, model: keras.Model, epochs: Any) -> Any:
         return next(iter(epochs.data_adapter.get_torch_dataloader()), None)
 
+    def lend(self, value: Tensor) -> Tensor:
+        # Code that has switched recording on may want the gradient of the parameter itself.
+        return value if torch.is_grad_enabled() else value.detach()
+
+    def reclaim(self, value: Tensor) -> None:
+        value.data = value.detach().clone()
+
     def rehearsing(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
 
