@@ -79,7 +79,7 @@ class ModelCache(Cache, Clearable):
         super().__init__()
         self.model = model
         #: `None` once the cache has expired.
-        self._snapshot: Snapshot | None = Snapshot({"model": model})
+        self._snapshot: Snapshot | None = _snapshot_of(model)
         #: Where the model writes on itself in every call, as a counter or a log does.
         self._own_writes: set[Path] = set()
         Clearable.__init__(self)
@@ -97,7 +97,7 @@ class ModelCache(Cache, Clearable):
             return False
         if self._snapshot.is_untouched():
             return True
-        now = Snapshot({"model": self.model})
+        now = _snapshot_of(self.model)
         changes = now.changes_since(self._snapshot)
         if not all(any(path[: len(own)] == own for own in self._own_writes) for path in changes):
             return False
@@ -118,16 +118,20 @@ class ModelCache(Cache, Clearable):
         """
         if self.is_current(model_ran=True):
             return
-        snapshots = [Snapshot({"model": self.model})]
+        snapshots = [_snapshot_of(self.model)]
         for rows in (2, 3):
             run(rows)
-            snapshots.append(Snapshot({"model": self.model}))
+            snapshots.append(_snapshot_of(self.model))
         first, second = map(Snapshot.changes_since, snapshots[1:], snapshots)
         self._own_writes |= first & second
         self.note_run()
 
     def expire(self) -> None:
         self._snapshot, self.conclusions, self.programs = None, Store(), Store()
+
+
+def _snapshot_of(model: keras.Layer) -> Snapshot:
+    return Snapshot({"model": model}, every_attribute=True)
 
 
 def cache_of(model: keras.Layer) -> ModelCache:
@@ -154,7 +158,9 @@ def remembered(function: Memoized) -> Memoized:
 
 def function_key(function: object, model: keras.Layer) -> Hashable | None:
     """Identifies what `function` computes, without keeping it. `None` if that cannot be seen."""
-    snapshot = Snapshot({"f": function}, set(map(id, [*all_layers(model), *model.variables])))
+    snapshot = Snapshot(
+        {"f": function}, set(map(id, [*all_layers(model), *model.variables])), every_attribute=True
+    )
     return None if snapshot.opaque else snapshot.token
 
 

@@ -12,7 +12,7 @@ from kgrad._analysis.following import Roots
 from kgrad._analysis.python_state import PythonState
 from kgrad._analysis.snapshot import Snapshot, name_of
 from kgrad._backend import native
-from kgrad._backend.keras_scopes import Scope, outside_scopes
+from kgrad._backend.keras_scopes import Scope, in_own_scope, outside_scopes
 from kgrad._backend.keras_training import deferring_variables
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.state import isolated
@@ -67,7 +67,7 @@ def trace_ahead(roots: Roots, run: Callable[[Any], Hashable], arguments: Any, wh
         results = []
         with _dry(snapshot, keeps_values=False) as scope:
             fingerprint = native.trace(lambda given: results.append(run(given)), arguments)
-        return DryRun(scope, lambda: (results[-1], fingerprint()))
+        return DryRun(scope, lambda: (results[-1], tuple(scope.assignments.items()), fingerprint()))
 
     start = Snapshot(roots())
     state = PythonState(start)
@@ -109,6 +109,8 @@ def _building_for_real(owners: Iterable[Any]) -> Iterator[None]:
     def for_real(build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
         def run(*args: Any, **kwargs: Any) -> Any:
+            if not in_own_scope():  # Keras is working out shapes, perhaps on no real device.
+                return build(*args, **kwargs)
             with outside_scopes(), native.outside_traces():
                 return build(*args, **kwargs)
 

@@ -41,6 +41,8 @@ _SETTINGS = (
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 #: No step calls these methods of an object that is built.
 _NOT_CALLED = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "build"}
+_MAKES_WEIGHTS = {"add_weight", "Variable", "Sequential", "Model", "clone_model"}
+_MAKES_WEIGHTS.update(name for name in dir(keras.layers) if name[0].isupper())
 _ABSENT: Any = object()
 
 
@@ -62,20 +64,28 @@ class Snapshot:
     """What code can read from the `roots`: attributes, containers, closures and globals.
 
     Two snapshots with equal `token`s describe the same computation. An attribute counts if the
-    code that was reached names it, so a log that only a callback fills changes nothing.
+    code that was reached names it, so a log that only a callback fills makes no step stale. A query
+    can afford to count `every_attribute`.
 
     Without `owned`, an object that cannot be looked into counts by identity, and the snapshot keeps
     it alive. With `owned`, only the objects with those ids do, and any other makes it `opaque`.
     """
 
-    def __init__(self, roots: Mapping[str, object], owned: Collection[int] | None = None) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        owned: Collection[int] | None = None,
+        every_attribute: bool = False,
+    ) -> None:
+        self._every_attribute = every_attribute
         self._owned, self._settings = owned, _global_settings()
         #: The names that the user's code reads.
         self.names: set[str] = set(roots)
         #: Whether any of the user's code was reached, and whether that may draw in Python.
-        self.has_user_code = self.may_vary = False
+        self.has_user_code = self.may_vary = self._reads_any_name = False
         self._walk_all(roots)
-        while any(map(self.is_read, self._skipped)):  # Code that came later names these.
+        # Code that was reached later may read what was skipped.
+        while any(map(self.is_read, self._skipped)) or self._unnamed & self.names:
             self._walk_all(roots)
         self._items = self._present_items()
 
@@ -106,6 +116,11 @@ class Snapshot:
         """The variables and tensors that were seen. The token does not hold their values."""
         return [x for x in self.found(object) if isinstance(x, keras.Variable) or ops.is_tensor(x)]
 
+    def may_make_weights(self) -> bool:
+        """Whether the user's code names a class of layers, or another way to make a variable."""
+        own = {kind.__name__ for kind in self.found(type) if issubclass(kind, keras.Layer)}
+        return not self.names.isdisjoint({*own, *_MAKES_WEIGHTS})
+
     def generators(self) -> list[Any]:
         """Python's and NumPy's generators that were seen. The token does not hold their states."""
         return self.found(_GENERATORS)
@@ -113,7 +128,7 @@ class Snapshot:
     def _walk_all(self, roots: Mapping[str, object]) -> None:
         self.opaque, self.places = False, list[Place]()
         self._seen: dict[int, tuple[int, object]] = {}
-        self._skipped: set[str] = set()
+        self._skipped, self._unnamed = set[str](), set[str]()
         self._unbuilt_owner: Any = None
         # These are read again for each step, so they are laid out for loops that run in C.
         self._views: list[Iterable[Any]] = []
@@ -125,7 +140,7 @@ class Snapshot:
             settings = "keras.config", self._settings
             self.token: Hashable = Fields([settings, *self._fields(roots.items())])
         except RecursionError:
-            self.token, self.opaque, self._skipped = object(), True, set()
+            self.token, self.opaque, self._skipped, self._unnamed = object(), True, set(), set()
         self._sizes = list(map(len, self._sized))
 
     def _present_items(self) -> list[Any]:
@@ -137,7 +152,7 @@ class Snapshot:
 
     def is_read(self, name: str) -> bool:
         """Whether the user's code may read an attribute of that name."""
-        return name in self.names or not self.names.isdisjoint(READS_ANY_NAME)
+        return name in self.names or self._reads_any_name
 
     def _walk(self, value: Any) -> Hashable:
         if isinstance(value, _PLAIN):
@@ -217,12 +232,13 @@ class Snapshot:
         # torch keeps sublayers, and some of the bookkeeping, in a dict of their own.
         for held in (attributes, *filter(None, [attributes.get("_modules")])):
             names = [name for name in held if not _is_bookkeeping(value, name, held[name])]
-            names = self._wanted(names, lambda n: n in known or (is_stock and n.startswith("_")))
+            if not self._every_attribute:
+                names = self._wanted(names, lambda n: n in known or (is_stock and n[:1] == "_"))
             self._sized.append(held)
             self.places.append(Place(held, self.names, self._unbuilt_owner))
             fields += self._lookups(held, names)
         members = (name for base in kind.__mro__ for name in _slots(base))
-        for name in self._wanted(members, known.__contains__):
+        for name in self._wanted(members, lambda _: self._every_attribute):
             fields += self._member(value, name)
         self._unbuilt_owner = outer
         return id(value) if isinstance(value, keras.Layer) else None, of_class, Fields(fields)
@@ -237,7 +253,7 @@ class Snapshot:
 
             def is_known(name: str) -> bool:
                 is_special = name.startswith("__") and inspect.isfunction(held[name])
-                return is_special or is_layer or name in known
+                return is_special or is_layer or self._every_attribute or name in known
 
             names = (n for n in held if not n.startswith(("__", "_abc_")) or callable(held[n]))
             wanted = self._wanted((name for name in names if name not in _NOT_CALLED), is_known)
@@ -274,6 +290,7 @@ class Snapshot:
             reads = reads_of(code)
             self.names.update(reads.names, code.co_freevars)
             self.has_user_code, self.may_vary = True, self.may_vary or reads.may_vary
+            self._reads_any_name |= not reads.names.isdisjoint(READS_ANY_NAME)
             self.places.append(Place(function.__globals__, reads.globals, None))
             captured += self._lookups(function.__globals__, reads.globals)
             if vars(function):
@@ -293,7 +310,9 @@ class Snapshot:
                 self.may_vary |= value.__name__ in ("random", "numpy.random")
                 return value.__name__
             self.places.append(Place(vars(value), self.names, None))
-            return self._lookups(vars(value), self._wanted(list(vars(value)), _never))
+            # Even with `getattr` about, a whole module would lead too far.
+            self._unnamed.update(vars(value).keys() - self.names)
+            return self._lookups(vars(value), sorted(vars(value).keys() & self.names))
         if isinstance(value, staticmethod | classmethod):
             return self._walk(value.__func__)
         if isinstance(value, property | functools.cached_property):

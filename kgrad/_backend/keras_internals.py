@@ -216,12 +216,6 @@ def backend_ops(name: str) -> Any:
     return getattr(getattr(backend, "ops", backend), name)  # Keras 3.16 moved them.
 
 
-def conversion_home() -> Any:
-    """The module in which `keras.ops.convert_to_tensor` finds the back end's own function."""
-    backend = private(keras.ops.convert_to_tensor.__module__, "backend", "run a step of one's own")
-    return getattr(backend, "ops", backend.core if hasattr(backend, "core") else backend)
-
-
 class GraphCall(NamedTuple):
     """One call of a layer or an op in a Functional graph."""
 

@@ -10,18 +10,20 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from kgrad._analysis.snapshot import Snapshot
 from kgrad._analysis.steps import TEST, TRAIN, FollowsChanges, Prepared
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import PreparedModel, clear_losses
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated
-from kgrad._core.structures import distinct, map_present
+from kgrad._core.structures import map_present
 from kgrad._core.types import Structure
 from kgrad._structure.layer_tree import all_layers, has_own_build, lacks_weights
 from kgrad.trainers._plan import (
     Plan,
     build_networks,
+    every_branch,
     no_other_optimizer,
     plan_ahead,
     plan_of,
@@ -99,10 +101,14 @@ class Fitted(PreparedModel, FollowsChanges):
         return list(plan.metrics if current.step.is_managed else plan.logged)
 
     def reset_metrics(self) -> None:
-        state, metrics = self._trainer_state, self.metrics
-        if not steps.traces_steps(self):  # A later batch may update one that none has so far.
-            metrics = distinct([*metrics, *possible_metrics(self)])
-        for metric in distinct([*metrics, *state.means.get(state.phase, {}).values()]):
+        state = self._trainer_state
+        plan = state.plans.get(state.phase)
+        metrics = [*(plan.metrics if plan else ()), *state.means.get(state.phase, {}).values()]
+        if plan is None or not steps.traces_steps(self):
+            # A later batch may update a metric that no step has updated so far.
+            known = {id(metric) for each in state.plans.values() if each for metric in each.metrics}
+            metrics += [metric for metric in possible_metrics(self) if id(metric) not in known]
+        for metric in metrics:
             metric.reset_state()
 
     @functools.wraps(keras.Model.fit)
@@ -164,7 +170,8 @@ class Fitted(PreparedModel, FollowsChanges):
         elif phase not in self._trainer_state.plans:
             data, roots = first_batch(), functools.partial(self._roots, _FUNCTIONS[phase])
             with self._building(phase, data):
-                if any(map(lacks_weights, all_layers(self))):
+                is_unbuilt = any(map(lacks_weights, all_layers(self))) or not self.weights
+                if is_unbuilt or Snapshot(roots()).may_make_weights():
                     step = functools.partial(self._logs, phase)
                     build_networks(self, step, roots, data, phase == TRAINING)
             self._trainer_state.plans[phase] = None
@@ -214,6 +221,7 @@ class Fitted(PreparedModel, FollowsChanges):
                 naming_mistakes(),
                 stepping(Step(rows, phase == TRAINING, is_managed=True, is_first=is_first)),
                 no_other_optimizer.applied() if is_first else contextlib.nullcontext(),
+                every_branch.applied() if is_first else contextlib.nullcontext(),
                 # A mistake in the step shows at its first run, and must move no weight.
                 watching(undoes_errors=is_first) as uses,
             ):

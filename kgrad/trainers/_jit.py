@@ -61,6 +61,7 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
     @native.untraced
     def compiled(*args: Any, **kwargs: Any) -> Structure:
         call = _Call(f, args, kwargs)
+        key = call.key()
         # Inside a trace or a pass, `f` becomes a part of that.
         is_inside = running.traces or in_stateless_scope() or steps.is_tracing()
         if is_inside or current.step.is_first or not is_compiled:
@@ -76,7 +77,7 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
             return _Compiled(native.program(tier, keeps_effects=True), scope.used)
 
         with naming_mistakes():
-            found = following.get(call.roots, make, call.key())
+            found = following.get(call.roots, make, key)
             return found.program(call.of_tensors, found.variables, call.take_arrays())
 
     return functools.wraps(f, updated=())(compiled)

@@ -27,7 +27,7 @@ from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._structure.layer_tree import all_layers
 from kgrad.trainers._step import Step, as_batch, current, rows_of, stepping
-from kgrad.trainers._variables import is_changing
+from kgrad.trainers._variables import is_changing, note_assignments
 
 StepFunction = Callable[[Structure], dict[str, Tensor]]
 
@@ -126,7 +126,7 @@ def build_networks(
         naming_mistakes(),
         steps.rehearsing(),
         no_other_optimizer.applied(),
-        _every_branch.applied(),
+        every_branch.applied(),
     ):
         rehearse(roots, lambda data: _rehearsed(model, step, data, is_training)[1], batch)
 
@@ -170,12 +170,19 @@ no_other_optimizer = Patches(
 
 
 def _try_each(branches: Sequence[Callable[..., Any]], *operands: Any) -> None:
-    """A branch that is not taken now may still build a network.
+    """A branch that is not taken now may still build a network, or update a metric.
 
     Its condition may rule these values out, so its errors mean nothing.
     """
+
+    def run(branch: Callable[..., Any]) -> None:
+        with stepping(dataclasses.replace(current.step, applied=[])):
+            branch(*operands)
+
     for branch in branches:
-        attempt(functools.partial(branch, *operands))
+        roots = functools.partial(dict, branch=branch)
+        if scope := attempt(functools.partial(rehearse, roots, run, branch)):
+            note_assignments(scope.assigned)
 
 
 def _cond(original: Any, pred: Any, true_fn: Any, false_fn: Any) -> Any:
@@ -192,4 +199,4 @@ def _switch(original: Any, index: Any, branches: Any, *operands: Any) -> Any:
     return result
 
 
-_every_branch = Patches({(keras.ops, "cond"): _cond, (keras.ops, "switch"): _switch})
+every_branch = Patches({(keras.ops, "cond"): _cond, (keras.ops, "switch"): _switch})

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kgrad._backend import Tensor, steps
-from kgrad._backend.keras_internals import conversion_home
+from kgrad._backend import Tensor, native, steps
+from kgrad._backend.keras_internals import backend_ops
 from kgrad._backend.keras_scopes import in_stateless_scope, stored_value
 from kgrad._backend.patches import Patches, Table
 from kgrad._backend.shared_setting import replaced
@@ -56,10 +56,17 @@ def changing(variables: Iterable[keras.Variable]) -> contextlib.AbstractContextM
                 if id(variable) in uses.lent:
                     uses.lent.remove(id(variable))
                     steps.reclaim(stored_value(variable))
-                is_wanted = uses.originals is not None and id(variable) not in uses.originals
-                if uses.originals is not None and is_wanted and not steps.is_tracing():
+                # On JAX, a `predict` inside the step uses arrays up and assigns their equals.
+                has_value = not steps.is_tracing() and not native.is_lent(variable)
+                if uses.originals is not None and id(variable) not in uses.originals and has_value:
                     uses.originals[id(variable)] = variable, np.array(variable.numpy())
     return replaced(_watched, "uses", None)
+
+
+def note_assignments(variables: Iterable[keras.Variable]) -> None:
+    """Count these among what the step assigns, though it has not done so in this run."""
+    if _watched.uses is not None:
+        _watched.uses.assigned.update((id(variable), variable) for variable in variables)
 
 
 def is_changing() -> bool:
@@ -110,7 +117,7 @@ def _table() -> Table:
     if steps.watches_variables:
         table |= {
             (keras.Variable, "handle"): _handle,
-            (conversion_home(), "convert_to_tensor"): _convert,
+            (backend_ops("core"), "convert_to_tensor"): _convert,
         }
     return table
 

@@ -116,5 +116,6 @@ def test_a_query_multiplies_all_sequences_by_a_kernel_at_once(monkeypatch, jit_c
     model = keras.Model(x, layers.EinsumDense("abc,cde->abde", (4, 2, 5), "tanh")(x))
     data, upstream = normal(3, 4, 6), normal(3, 4, 2, 5)
     expected = native_gradient(model, data, upstream)
+    kgrad.gradient(model, data[:2], upstream=upstream[:2])  # This examines the model as it is.
     monkeypatch.setattr(gen_math_ops, "batch_mat_mul_v2", None)
     close(kgrad.gradient(model, data, upstream=upstream, jit_compile=jit_compile), expected)

@@ -1,7 +1,8 @@
-"""Keep a stock model's weights on JAX, where `fit` and its like empty the variables for a while."""
+"""Make a `Scope` whole on JAX, and keep the weights that `fit` takes out of the variables."""
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,17 @@ def _copied_state(original: Any, model: keras.Model, **kinds: bool) -> Any:
 def table() -> Table:
     private("keras", "Model._get_jax_state", "call `predict` or `evaluate` with other weights")
     return {(keras.Model, "_get_jax_state"): _copied_state}
+
+
+def _traced_afresh(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """`jax.checkpoint` would find its last trace of `function`, with the weights of that time."""
+    return original(lambda *args, **kwargs: function(*args, **kwargs), *args, **kwargs)
+
+
+def remat_table() -> Table:
+    # The private function also serves a wrapper that was made before the scope began.
+    tracer = sys.modules.get("jax._src.ad_checkpoint"), "_trace_to_jaxpr"
+    return {tracer if hasattr(*tracer) else (jax, "checkpoint"): _traced_afresh}
 
 
 def _take_back_unused(model: keras.Model, state: Any) -> None:

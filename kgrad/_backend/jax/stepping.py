@@ -89,7 +89,12 @@ class JaxStepping(Stepping):
     def guarded(
         self, model: keras.Model, make: Callable[[], Any], outside: Sequence[keras.Variable] = ()
     ) -> Any:
-        with laid_out_with(model, outside):
+        # JAX would find its earlier trace of a method, which froze other Python values.
+        with (
+            laid_out_with(model, outside),
+            _renewed(model, "train_step"),
+            _renewed(model, "test_step"),
+        ):
             function = make()
         groups: list[list[keras.Variable]] = []
 
@@ -106,6 +111,11 @@ class JaxStepping(Stepping):
             return logs, state
 
         return run
+
+
+def _renewed(model: keras.Model, name: str) -> contextlib.AbstractContextManager[None]:
+    method = getattr(model, name)
+    return replaced(model, name, lambda state, data: method(state, data))
 
 
 def _emptied(state: Any) -> Any:
@@ -163,5 +173,6 @@ def _uninterrupted() -> Iterator[None]:
 
 
 patch_scopes(scopes.table)
+patch_scopes(scopes.remat_table)
 scope_patches.append(scopes.surviving_errors)
 STEPPING = JaxStepping()

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -138,6 +138,18 @@ def as_traced(function: Any) -> Callable[..., Any]:
     status = private(f"{module}.core.ag_ctx", "ControlStatusCtx", purpose)
     enabled = status(private(f"{module}.core.ag_ctx", "Status.ENABLED", purpose))
     return convert(recursive=True, conversion_ctx=enabled)(function.python_function)
+
+
+@contextlib.contextmanager
+def outside_replica() -> Iterator[None]:
+    """Leave the context in which `fit` runs a step on one device, where `predict` would fail."""
+    module, purpose = "tensorflow.python.distribute.distribute_lib", "run a step eagerly"
+    default = private(module, "_get_default_replica_mode", purpose)()
+    private(module, "_push_per_thread_mode", purpose)(default)
+    try:
+        yield
+    finally:
+        private(module, "_pop_per_thread_mode", purpose)()
 
 
 def of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec | None:

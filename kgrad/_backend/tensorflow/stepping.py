@@ -14,7 +14,7 @@ from kgrad._backend.patches import Patches
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.stepping import Arguments, Stepping
 from kgrad._backend.tensorflow import scopes
-from kgrad._backend.tensorflow.internals import flagged, of_one_replica
+from kgrad._backend.tensorflow.internals import flagged, of_one_replica, outside_replica
 
 # Keras divides a loss object's mean by the number of replicas, and `ops.mean` does not.
 _plain_means = Patches(lambda: dict.fromkeys(replica_scaling(), lambda _, value: value))
@@ -54,7 +54,9 @@ class TensorFlowStepping(Stepping):
         arguments: Sequence[Any],
         outside: Sequence[keras.Variable],
     ) -> Any:
-        with _plain_means.applied(), flagged("averages_replicas"):
+        is_plain = model.run_eagerly and not tf.distribute.has_strategy()
+        alone = outside_replica() if is_plain else contextlib.nullcontext()
+        with _plain_means.applied(), flagged("averages_replicas"), alone:
             return step(*arguments)
 
     def replicas(self) -> int:
