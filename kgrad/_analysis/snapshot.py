@@ -234,6 +234,7 @@ class Snapshot:
             names = [name for name in held if not _is_bookkeeping(value, name, held[name])]
             if not self._every_attribute:
                 names = self._wanted(names, lambda n: n in known or (is_stock and n[:1] == "_"))
+            names.sort(key=lambda name: name[:1] == "_")  # Errors then name a public route.
             self._sized.append(held)
             self.places.append(Place(held, self.names, self._unbuilt_owner))
             fields += self._lookups(held, names)
@@ -241,7 +242,9 @@ class Snapshot:
         for name in self._wanted(members, lambda _: self._every_attribute):
             fields += self._member(value, name)
         self._unbuilt_owner = outer
-        return id(value) if isinstance(value, keras.Layer) else None, of_class, Fields(fields)
+        if not isinstance(value, keras.Layer):
+            return of_class, Fields(fields)
+        return id(value), of_class, Fields([(f"<{value.name}>", Fields(fields))])
 
     def _class(self, kind: type) -> Hashable:
         known = library_names(kind)
@@ -341,11 +344,14 @@ class Snapshot:
 
 
 def name_of(path: Path) -> str:
-    """The path as the user would write it, such as `self.net.layers`."""
+    """The path as the user would write it, such as `self.beta`, or else as `dense_1.units`."""
     names = [name for name in path if isinstance(name, str)]
     # A method's own `self` says more than the way by which the method was found.
-    start = max((at for at, name in enumerate(names) if name == "self"), default=0)
-    return ".".join(names[start:]).replace(".[", "[")
+    names = names[max((at for at, name in enumerate(names) if name == "self"), default=0) :]
+    layers = [at for at, name in enumerate(names) if name.startswith("<")]
+    if layers and any(name.startswith("_") for name in names[: layers[-1]]):
+        names = [names[layers[-1]][1:-1], *names[layers[-1] + 1 :]]
+    return ".".join(name for name in names if not name.startswith("<")).replace(".[", "[")
 
 
 class _Live:

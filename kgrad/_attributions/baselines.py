@@ -2,13 +2,12 @@
 
 import numbers
 import warnings
-from collections.abc import Mapping
 
 import numpy as np
 from keras import layers, tree
 
 from kgrad._attributions.text import blanked
-from kgrad._core.structures import describe, is_list_of_numbers, keys_in_order
+from kgrad._core.structures import describe, is_list_of_numbers, split_like
 from kgrad._core.types import Data, Structure
 from kgrad._data.reading import is_text, read_batch
 from kgrad._engine.arguments import PerRow
@@ -51,7 +50,8 @@ def _from_data(query: Query, data: Data) -> Argument:
     if tokenizer_of(query.model) is not None and is_text(data):
         data = read_batch(query.model, [data] if isinstance(data, str) else data)[0]
     data = query.source.labels.align(name, data, first)
-    if (leaves := _leaves_like(first, data)) is None:
+    leaves = split_like(data, first, extra_keys=True)
+    if leaves is None or any(tree.is_nested(x) and not is_list_of_numbers(x) for x in leaves):
         raise ValueError(
             f"`baseline_input` must have the structure of `x`, {describe(first)}, with every row "
             f"or with one example. Received: baseline_input={describe(data)}"
@@ -71,20 +71,3 @@ def _from_data(query: Query, data: Data) -> Argument:
         return tree.pack_sequence_as(x, parts)
 
     return take
-
-
-def _leaves_like(x: Structure, data: Data) -> list[Data] | None:
-    """The part of `data` for each leaf of `x`, if it has that structure."""
-    if not tree.is_nested(x):
-        return [data] if not tree.is_nested(data) or is_list_of_numbers(data) else None
-    if isinstance(x, dict) and isinstance(data, Mapping) and set(x) <= set(data):
-        parts = [_leaves_like(x[key], data[key]) for key in keys_in_order(x)]
-    elif isinstance(x, list | tuple) and isinstance(data, list | tuple) and len(x) == len(data):
-        parts = list(map(_leaves_like, x, data))
-    else:
-        return None
-    return (
-        None
-        if any(part is None for part in parts)
-        else [leaf for part in parts for leaf in part or ()]
-    )

@@ -1,6 +1,6 @@
 """Nested lists, tuples and dicts of tensors."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -124,6 +124,23 @@ def _matched(value: Structure, like: Structure) -> list[Any] | None:
         return None
     is_whole = all(part is not None for part in parts)
     return [leaf for part in parts for leaf in part or ()] if is_whole else None
+
+
+def split_like(value: Structure, like: Structure, *, extra_keys: bool = False) -> list[Any] | None:
+    """The part of `value` at each leaf of `like`, or `None` unless it is nested as `like` is."""
+    if not tree.is_nested(like):
+        return [value]
+    if isinstance(like, dict):
+        keys = set(value) if isinstance(value, Mapping) else None
+        if keys is None or not (set(like) <= keys if extra_keys else set(like) == keys):
+            return None
+        pairs = [(value[key], like[key]) for key in keys_in_order(like)]
+    elif isinstance(value, list | tuple) and len(value) == len(like):
+        pairs = list(zip(value, like))
+    else:
+        return None
+    parts = [split_like(*pair, extra_keys=extra_keys) for pair in pairs]
+    return None if any(p is None for p in parts) else [leaf for p in parts for leaf in p or ()]
 
 
 def keys_in_order(mapping: dict[Any, Any]) -> list[Any]:

@@ -10,12 +10,12 @@ from keras import ops
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Tier
-from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure
 from kgrad._data.arrays import narrowed
 from kgrad._data.rows import count_rows
 from kgrad._function.loss import total_loss
+from kgrad._operators.weight_pass import WeightPass
 from kgrad._structure.inputs import float_dtype
 from kgrad._structure.layer_tree import uses_dtype
 
@@ -50,15 +50,16 @@ class BatchGradient:
         weights = model.trainable_weights
         x = as_tensors(model, batch[0], differentiated=False)
 
-        def loss(_: Structure) -> tuple[Tensor, None]:
-            # Weight regularizers read their weights from the innermost scope's own mapping.
-            with isolated([(weight, weight.value) for weight in weights]) as scope:
+        def loss() -> tuple[list[Tensor], None]:
+            with isolated() as scope:
                 value = total_loss(model, x, *batch[1:], training=True)
             order = {key: position for position, key in enumerate(scope.reads)}
             self.weights = sorted(weights, key=lambda weight: order.get(id(weight), len(order)))
-            return value, None
+            return [value], None
 
-        linearized = Linearization(loss, [], variables=weights, half=uses_dtype(model, "float16"))
-        gradients = linearized.pull([ops.ones_like(linearized.y)])
-        self.unreached = {id(w) for w, reached in zip(weights, linearized.connected) if not reached}
-        return gradients
+        run = WeightPass(loss, weights, half=uses_dtype(model, "float16"), finds_detours=False)
+        pairs = list(zip(weights, run.pull([ops.ones_like(run.y[0])], is_last=True)))
+        self.unreached = {id(weight) for weight, gradient in pairs if gradient is None}
+        return [
+            ops.zeros(w.shape, w.dtype) if gradient is None else gradient for w, gradient in pairs
+        ]

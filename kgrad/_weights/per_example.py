@@ -1,6 +1,5 @@
 """Each example's weight gradients: by formula where the analysis allows one, else by autodiff."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +14,6 @@ from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import Until, Verdict, require_own_rows
 from kgrad._analysis.weight_uses import WeightUses, weight_uses
 from kgrad._backend import Tensor, native
-from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves, to_tensors, widened
 from kgrad._core.tensors import ramp
@@ -24,6 +22,7 @@ from kgrad._data.arrays import narrowed
 from kgrad._data.rows import count_rows, slice_rows
 from kgrad._engine.loop import Kernel, Step, steps_of
 from kgrad._engine.query import Batch, Query
+from kgrad._operators.weight_pass import WeightPass
 from kgrad._structure.layer_tree import require_layer, uses_dtype, weight_paths
 from kgrad._weights.choosing import WeightsLike, chosen_weights
 from kgrad._weights.formulas import Gradients, formula_gradients
@@ -257,14 +256,14 @@ def _by_autodiff(query: Query, batch: Batch, paths: Paths, shares: Tensor) -> di
     """For each weight that is reached, the sum of the rows' gradients times their `shares`."""
     if not paths:
         return {}
-    linearized = Linearization(
-        lambda _: (_values(query, batch), None),
-        [],
-        variables=[weights_by_path(query)[path] for path in paths],
+    run = WeightPass(
+        lambda: ([_values(query, batch)], None),
+        [weights_by_path(query)[path] for path in paths],
         half=uses_dtype(query.model, "float16"),
+        finds_detours=False,
     )
-    gradients = widened(linearized.pull([shares]))
-    return dict(itertools.compress(zip(paths, gradients), linearized.connected))
+    pairs = zip(paths, run.pull([shares], is_last=True))
+    return {path: widened(gradient) for path, gradient in pairs if gradient is not None}
 
 
 def _whole(gradients: Gradients, _: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Calling NumPy and SciPy from a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from kgrad._backend import Tensor, native
 from kgrad._core.passes import running
-from kgrad._core.structures import blank_like, describe, keys_in_order, replace_leaves
+from kgrad._core.structures import blank_like, describe, replace_leaves, split_like
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, kind_of
 from kgrad._core.types import Structure
 
@@ -112,24 +112,13 @@ def _spec(like: Structure, first: Tensor) -> tuple[Sequence[Any], str]:
 
 
 def _in_order(name: str, result: Structure, layout: Structure) -> list[Structure]:
-    if not tree.is_nested(layout):
-        parts = None if isinstance(result, dict | tuple) else [(result, None)]
-    elif isinstance(layout, dict):
-        fits = isinstance(result, Mapping) and set(result) == set(layout)
-        parts = [(result[key], layout[key]) for key in keys_in_order(layout)] if fits else None
-    else:
-        fits = isinstance(result, list | tuple) and len(result) == len(layout)
-        parts = list(zip(result, layout)) if fits else None
-    if parts is None:
+    parts = split_like(result, layout)
+    if parts is None or any(isinstance(part, dict | tuple) for part in parts):
         raise ValueError(
             f"{name} must return the structure of `like`, "
             f"{tree.map_structure(lambda _: 'array', layout)!r}. Received: {describe(result)}"
         )
-    return [
-        leaf
-        for part, inner in parts
-        for leaf in ([part] if inner is None else _in_order(name, part, inner))
-    ]
+    return parts
 
 
 def _checked(name: str, result: Structure, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Models that can be solved by hand."""
 
+import queue
+
 import keras
 import numpy as np
 from keras import layers, ops
@@ -33,14 +35,14 @@ class Counter(keras.Layer):
 
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self._calls = np.zeros((), int)
+        self._calls = queue.SimpleQueue()  # kgrad would follow or refuse a count that it can see.
 
     @property
     def calls(self):
-        return int(self._calls)
+        return self._calls.qsize()
 
     def call(self, inputs):
-        np.add(self._calls, 1, out=self._calls)
+        self._calls.put(None)
         return inputs
 
 

@@ -45,22 +45,20 @@ def test_it_follows_assignments_from_outside_and_draws_new_noise():
 
 
 @compiles
-def test_it_is_traced_again_only_for_new_shapes_and_python_arguments():
-    traced = set(), []
+def test_it_is_traced_again_only_for_new_shapes_and_python_arguments(capsys):
 
     @kgrad.jit
     def scaled(x, factor, layer=None):
-        traced[0].add((x.shape[0], factor))
-        traced[1].append(None)
+        print(x.shape[0], factor)
         return x * factor
 
     calls = [(X, 2), (X + 1, 2), (X[:4], 2), (X, 3)]
     for x, factor in calls:
         close(scaled(x, factor), x * factor)
-    count = len(traced[1])
+    assert set(capsys.readouterr().out.splitlines()) == {"11 2", "4 2", "11 3"}
     for x, factor in calls:
         close(scaled(-x, factor), -x * factor)
-    assert traced[0] == {(11, 2), (4, 2), (11, 3)} and len(traced[1]) == count
+    assert not capsys.readouterr().out
 
 
 def test_layers_and_variables_as_arguments():
