@@ -127,9 +127,11 @@ def keras_steps(name, model, net, loss, *, jit="auto", tolerance=2e-3):
 
         def run():
             result = model.train_function(*state, iter([batch]))
+            # On JAX a stock model returns its new weights, and kgrad's put them in place.
+            after = result[1][0] if state else None
             if state:
-                result[1][0][0].block_until_ready()
-            return lambda: _update(weights, result[1][0] if state else net.get_weights())
+                (after[0] if after else net.weights[0].value).block_until_ready()
+            return lambda: _update(weights, after or net.get_weights())
 
         return run
 

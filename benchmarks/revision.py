@@ -1,6 +1,6 @@
 """This checkout against an earlier commit, side by side in one process.
 
-Run it as `python -m benchmarks.revision COMMIT`, with `KERAS_BACKEND` set.
+Run it as `python -m benchmarks.revision COMMIT [PART OF A TITLE]`, with `KERAS_BACKEND` set.
 """
 
 import functools
@@ -15,7 +15,7 @@ from pathlib import Path
 import keras
 
 import kgrad
-from benchmarks import networks, timing
+from benchmarks import networks, timing, training
 from benchmarks.contenders import keras_steps, query
 from benchmarks.speed import CROSS_ENTROPY, classes, drawer
 
@@ -48,6 +48,19 @@ def penalised(network, name, package):
     return keras_steps(name, model, net, CROSS_ENTROPY)
 
 
+def plain(network, name, package):
+    """A whole `fit` of a trainer whose step is that of stock `fit`."""
+
+    class Plain(package.Trainer):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        training_step = training.Plain.training_step
+
+    return training.classifier(name, network, Plain)
+
+
 def laplacian(network, name, package):
     net = network()
     x = keras.Input(net.input_shape[1:])
@@ -65,6 +78,8 @@ CASES = {
     "dy/dx, MLP": (dydx, networks.mlp, 4096, None, 20),
     "dy/dx, CNN": (dydx, networks.cnn, 512, None, 10),
     "integrated gradients, MLP": (integrated, networks.mlp, 512, None, 20),
+    "100 plain steps, MLP": (plain, networks.mlp, 100 * training.BATCH, classes(10), 25),
+    "10 plain steps, CNN": (plain, networks.cnn, 10 * training.BATCH, classes(10), 15),
     "cross-Lipschitz step": (penalised, networks.mlp, 128, classes(10), 60),
     "Laplacian step": (laplacian, lambda: networks.field(2), 1024, values, 60),
 }
@@ -75,5 +90,7 @@ if __name__ == "__main__":
         packages = {"kgrad": kgrad, sys.argv[1]: load(sys.argv[1], folder)}
         timing.start_races()
         for title, (enter, network, rows, targets, rounds) in CASES.items():
+            if "".join(sys.argv[2:]) not in title:
+                continue
             field = [enter(network, name, package) for name, package in packages.items()]
             timing.race(title, field, drawer(network(), rows, targets), rounds)

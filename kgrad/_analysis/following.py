@@ -10,7 +10,6 @@ import keras
 
 from kgrad._analysis.cache import Clearable
 from kgrad._analysis.snapshot import Snapshot, name_of
-from kgrad._backend.keras_internals import compiled_loss
 
 Compiled = TypeVar("Compiled")
 Roots = Callable[[], Mapping[str, object]]
@@ -38,8 +37,10 @@ class Following(Clearable, Generic[Compiled]):
 
     def get(self, roots: Roots, make: Callable[[], Compiled], key: Hashable = ()) -> Compiled:
         """What `make` gave when `roots()` were as now. It may build them, or fill their caches."""
-        versions = self._versions.pop(key, [])
-        self._versions[key] = versions
+        versions = self._versions.setdefault(key, [])
+        self._versions.move_to_end(key)
+        if len(self._versions) > _MAX_KEYS:
+            self._versions.popitem(last=False)
         if versions and versions[0].snapshot.is_untouched():
             return versions[0].compiled
         if not (versions and _move_to_front(versions, Snapshot(roots()))):
@@ -48,8 +49,6 @@ class Following(Clearable, Generic[Compiled]):
                 if versions:
                     self.blame(set(map(name_of, now.changes_since(versions[0].snapshot))))
                 versions[:] = [_Version(now, compiled), *versions[: _MAX_STATES - 1]]
-        if len(self._versions) > _MAX_KEYS:
-            self._versions.popitem(last=False)
         return versions[0].compiled
 
     def accept_own_changes(self, roots: Roots, key: Hashable = ()) -> None:
@@ -76,12 +75,6 @@ class Following(Clearable, Generic[Compiled]):
 
     def expire(self) -> None:
         self._versions.clear()
-
-
-def step_roots(model: keras.Model) -> dict[str, object]:
-    """What a step of `model` reads. A model's own snapshot leaves out what `compile` gave it."""
-    optimizer = getattr(model, "optimizer", None)
-    return {"self": model, "loss": compiled_loss(model), "optimizer": optimizer}
 
 
 def _move_to_front(versions: list[_Version[Compiled]], now: Snapshot) -> bool:

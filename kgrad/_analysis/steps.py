@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from kgrad._analysis.following import Following, step_roots
+from kgrad._analysis.following import Following
 from kgrad._backend import native, steps
+from kgrad._backend.keras_internals import compiled_loss
 from kgrad._backend.keras_training import KeepsOwnWeights
 from kgrad._core.attachments import attachments
 
@@ -54,17 +55,15 @@ class FollowsChanges(keras.Model, KeepsOwnWeights):
         return by_name[name]
 
     def _roots(self, name: str) -> dict[str, object]:
-        roots = step_roots(self)
-        return {
-            key: roots[key] for key in {TEST: ["self", "loss"], PREDICT: ["self"]}.get(name, roots)
-        }
+        """What the step reads. A model's own snapshot leaves out what `compile` gave it."""
+        loss = None if name == PREDICT else compiled_loss(self)
+        return {"self": self, "loss": loss, "optimizer": self.optimizer if name == TRAIN else None}
 
     def _make_following(self, name: str, make: Callable[..., Any], force: bool) -> None:
         if not force and getattr(self, name) is not None:
             return
         functions: weakref.WeakKeyDictionary[Prepared, Any] = weakref.WeakKeyDictionary()
-        # An eager step reads the Python state afresh each time.
-        is_traced, eager = steps.traces_steps(self), Prepared()
+        eager = Prepared()  # An eager step reads the Python state afresh each time.
 
         def made() -> Any:
             ours = getattr(self, name)
@@ -82,7 +81,7 @@ class FollowsChanges(keras.Model, KeepsOwnWeights):
                 return batches[0]
 
             arguments = steps.received(self, arguments)
-            prepared = self._prepared(name, batch) if is_traced else eager
+            prepared = self._prepared(name, batch) if steps.traces_steps(self) else eager
             if (function := functions.get(prepared)) is not None:
                 return function(*arguments)
             function = steps.guarded(self, made, prepared.outside)

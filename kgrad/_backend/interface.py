@@ -52,6 +52,8 @@ class WeightsInUseError(RuntimeError):
 class Backend(abc.ABC):
     #: Whether `program` compiles, and so wants every batch to have one size.
     compiles = True
+    #: Whether it has a graph of its own to run, when XLA is not to be used.
+    compiles_without_xla = False
     #: Compiling takes about as long as it saves in this many runs, or some more.
     brief_runs = 4
     #: Whether `attach` runs a rule at once rather than in the backward pass.

@@ -53,10 +53,10 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
         )
     what = f"The function '{getattr(f, '__name__', type(f).__name__)}' under `jit`"
     tier, following = Tier.of(jit_compile), Following[_Compiled](what)
-    is_compiled = native.compiles and (tier is not Tier.WITHOUT_XLA or not native.traces_cheaply)
-    plain = native.program(tier if not is_compiled else Tier.EAGER, keeps_effects=True)
-    #: The other arguments of the latest call that was traced, by name.
-    latest: dict[str, Hashable] = {}
+    is_compiled = native.compiles and (tier is not Tier.WITHOUT_XLA or native.compiles_without_xla)
+    plain = native.program(Tier.EAGER, keeps_effects=True)
+    #: The numbers among the arguments of the latest call that was traced, by name.
+    latest: dict[str, float] = {}
 
     @native.untraced
     def compiled(*args: Any, **kwargs: Any) -> Structure:
@@ -69,9 +69,11 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
                 return plain(call.of_tensors, (), call.arrays)
 
         def make() -> _Compiled:
-            settings = {name: _key_of(value) for name, value in call.settings().items()}
-            following.blame({name for name in latest if latest[name] != settings.get(name)})
-            latest.update(settings)
+            numbers = {
+                n: float(x) for n, x in call.settings().items() if isinstance(x, int | float)
+            }
+            following.blame({name for name, x in numbers.items() if latest.get(name, x) != x})
+            latest.update(numbers)
             with steps.rehearsing():
                 scope = trace_ahead(call.roots, call.rehearse, call.arrays, what)
             return _Compiled(native.program(tier, keeps_effects=True), scope.used)

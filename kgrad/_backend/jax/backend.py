@@ -134,7 +134,7 @@ class JaxBackend(Backend):
         return jax.vmap(fn)(rows)
 
     def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
-        if tier is Tier.EAGER or (keeps_effects and tier is Tier.WITHOUT_XLA):
+        if tier is Tier.EAGER:
             run = super().program(tier, keeps_effects)
             return with_assignments.applied()(run) if keeps_effects else run
         return programs.program(tier, keeps_effects)

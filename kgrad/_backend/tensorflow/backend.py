@@ -28,6 +28,7 @@ from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping,
 
 
 class TensorFlowBackend(Backend):
+    compiles_without_xla = True
     lacking_op = staticmethod(corrections.lacking_op)
     map_range = staticmethod(mapping.map_range)
     map_rows = staticmethod(mapping.map_rows)
