@@ -26,10 +26,6 @@ class Prepared:
 class FollowsChanges(keras.Model, KeepsOwnWeights):
     """Keras's own step would go on with the Python values that it read when it was traced."""
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
-        attachments(self).pop(Following, None)
-
     def make_train_function(self, force: bool = False) -> None:
         self._make_following(TRAIN, super().make_train_function, force)
 
@@ -49,10 +45,18 @@ class FollowsChanges(keras.Model, KeepsOwnWeights):
         return self._following(name).get(functools.partial(self._roots, name), make)
 
     def _following(self, name: str) -> Following[Prepared]:
-        by_name = attachments(self).setdefault(Following, {})
+        # Keras would not load the settings of a model that overrides `compile`.
+        compiled = getattr(self, "optimizer", None), compiled_loss(self)
+        kept = attachments(self).get(Following)
+        if kept is None or kept[0] != compiled:
+            kept = attachments(self)[Following] = compiled, {}
+        by_name = kept[1]
         if name not in by_name:
             by_name[name] = Following(f"A step of '{self.name}'")
         return by_name[name]
+
+    def _forget_prepared(self) -> None:
+        attachments(self).pop(Following, None)
 
     def _roots(self, name: str) -> dict[str, object]:
         """What the step reads. A model's own snapshot leaves out what `compile` gave it."""

@@ -106,10 +106,14 @@ class Fitted(PreparedModel, FollowsChanges):
         metrics = [*(plan.metrics if plan else ()), *state.means.get(state.phase, {}).values()]
         if plan is None or not steps.traces_steps(self):
             # A later batch may update a metric that no step has updated so far.
-            known = {id(metric) for each in state.plans.values() if each for metric in each.metrics}
-            metrics += [metric for metric in possible_metrics(self) if id(metric) not in known]
-        for metric in metrics:
+            metrics += possible_metrics(self)
+        for metric in distinct(metrics):
             metric.reset_state()
+
+    def get_metrics_result(self) -> dict[str, Tensor]:
+        # A `Sum` gives its own variable, which validation resets before the epoch is logged.
+        results = super().get_metrics_result()
+        return {name: ops.copy(x) if ops.is_tensor(x) else x for name, x in results.items()}
 
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:

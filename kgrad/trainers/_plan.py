@@ -180,7 +180,7 @@ def _try_each(branches: Sequence[Callable[..., Any]], *operands: Any) -> None:
             branch(*operands)
 
     for branch in branches:
-        roots = functools.partial(dict, branch=branch)
+        roots: Roots = functools.partial(dict, branch=branch)
         if scope := attempt(functools.partial(rehearse, roots, run, branch)):
             note_assignments(scope.assigned)
 

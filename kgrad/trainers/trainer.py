@@ -109,6 +109,7 @@ class Trainer(Saved, TakesSteps):
         chosen = optimizer_for(self, optimizer, kwargs.pop("auto_scale_loss", True))
         super().compile(chosen, *args, **kwargs, auto_scale_loss=False)
         self._trainer_state.forget_steps()
+        self._forget_prepared()
 
     def compile_from_config(self, config: Config) -> None:
         if type(self).compile is not Trainer.compile:
