@@ -17,7 +17,7 @@ from kgrad._backend.keras_training import PreparedModel, clear_losses
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated
-from kgrad._core.structures import map_present
+from kgrad._core.structures import distinct, map_present
 from kgrad._core.types import Structure
 from kgrad._structure.layer_tree import all_layers, has_own_build, lacks_weights
 from kgrad.trainers._plan import (
