@@ -26,7 +26,7 @@ class PythonState:
         self._known = set(map(id, snapshot.found(_STATEFUL)))
         self._copies = [(place, _contents(place)) for place in snapshot.places]
         # Other threads use the global generators too, so they are left alone without a reason.
-        self._generators = [*snapshot.generators(), *[random, np.random] * snapshot.may_vary]
+        self._generators = [*snapshot.generators(), *[random, np.random] * snapshot.may_draw]
         self._draws = list(map(_state_of, self._generators))
 
     def has_drawn(self) -> bool:

@@ -27,8 +27,8 @@ class Reads(NamedTuple):
     globals: tuple[str, ...]
     #: Its globals and attributes, and its strings, which `hasattr` may take for names.
     names: frozenset[str]
-    #: Whether it may get another number from Python at each call, as from `np.random`.
-    may_vary: bool
+    #: Whether it may draw from the global generator of Python or NumPy, by way of an attribute.
+    may_draw: bool
 
 
 @functools.lru_cache(4096)
@@ -40,14 +40,15 @@ def reads_of(code: types.CodeType) -> Reads:
         listed = constant if isinstance(constant, tuple | frozenset) else [constant]
         names.update(each for each in listed if isinstance(each, str) and each.isidentifier())
     own_globals = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    may_vary = not names.isdisjoint({"rvs", "default_rng", "next", "time"}) or any(
-        step.argval == "random" and before.argval not in _FRAMEWORKS
-        for before, step in zip(steps, steps[1:])
+    # A global that is called `random` may be Keras's, so only its value can tell.
+    may_draw = "rvs" in names or any(
+        step.argval == "random" and step.opname != "LOAD_GLOBAL" and last.argval not in _FRAMEWORKS
+        for last, step in zip(steps, steps[1:])
     )
     return Reads(
         tuple(sorted(own_globals.union(*(each.globals for each in inner)))),
         frozenset(names.union(*(each.names for each in inner))),
-        may_vary or any(each.may_vary for each in inner),
+        may_draw or any(each.may_draw for each in inner),
     )
 
 

@@ -81,8 +81,8 @@ class Snapshot:
         self._owned, self._settings = owned, _global_settings()
         #: The names that the user's code reads.
         self.names: set[str] = set(roots)
-        #: Whether any of the user's code was reached, and whether that may draw in Python.
-        self.has_user_code = self.may_vary = self._reads_any_name = False
+        #: Whether any of the user's code was reached, and whether that may use a global generator.
+        self.has_user_code = self.may_draw = self._reads_any_name = False
         self._walk_all(roots)
         # Code that was reached later may read what was skipped.
         while any(map(self.is_read, self._skipped)) or self._unnamed & self.names:
@@ -115,6 +115,12 @@ class Snapshot:
     def tensors(self) -> list[Any]:
         """The variables and tensors that were seen. The token does not hold their values."""
         return [x for x in self.found(object) if isinstance(x, keras.Variable) or ops.is_tensor(x)]
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether the code may get other numbers from Python at each call."""
+        has_source = not self.names.isdisjoint({"default_rng", "next", "time"})
+        return self.may_draw or has_source or bool(self.generators())
 
     def may_make_weights(self) -> bool:
         """Whether the user's code names a class of layers, or another way to make a variable."""
@@ -292,7 +298,7 @@ class Snapshot:
         if is_users:
             reads = reads_of(code)
             self.names.update(reads.names, code.co_freevars)
-            self.has_user_code, self.may_vary = True, self.may_vary or reads.may_vary
+            self.has_user_code, self.may_draw = True, self.may_draw or reads.may_draw
             self._reads_any_name |= not reads.names.isdisjoint(READS_ANY_NAME)
             self.places.append(Place(function.__globals__, reads.globals, None))
             captured += self._lookups(function.__globals__, reads.globals)
@@ -310,7 +316,7 @@ class Snapshot:
         kind = type(value)
         if isinstance(value, types.ModuleType):
             if is_library(value.__name__):
-                self.may_vary |= value.__name__ in ("random", "numpy.random")
+                self.may_draw |= value.__name__ in ("random", "numpy.random")
                 return value.__name__
             self.places.append(Place(vars(value), self.names, None))
             # Even with `getattr` about, a whole module would lead too far.
@@ -322,9 +328,7 @@ class Snapshot:
             return self._walk(value.fget if isinstance(value, property) else value.func)
         if inspect.ismemberdescriptor(value):
             return value.__name__
-        if isinstance(value, _GENERATORS):
-            self.may_vary = True
-        elif isinstance(value, _SETTINGS) or not is_library(kind.__module__):
+        if isinstance(value, _SETTINGS) or not is_library(kind.__module__):
             if hasattr(value, "__dict__") or any(map(_slots, kind.__mro__)):
                 # An optimizer has variables, so a program serves that one object alone.
                 is_stateful = isinstance(value, keras.Optimizer | keras.Metric)

@@ -86,6 +86,11 @@ class LossTerm(NamedTuple):
     y_pred: Tensor
     sample_weight: Tensor | None
 
+    def value(self) -> Tensor:
+        """What it adds to the compiled loss."""
+        loss = self.loss(self.y_true, self.y_pred, self.sample_weight)
+        return loss if self.weight is None else loss * self.weight
+
 
 def compiled_loss_terms(
     compiled: keras.Loss, y: Tensor, y_pred: Tensor, sample_weight: Tensor

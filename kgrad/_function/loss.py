@@ -220,8 +220,7 @@ class DataLoss:
 
         def compiled_terms(_: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:
             # Keras's own call would make variables for its metrics, which a trace cannot.
-            terms = compiled_loss_terms(self.compiled, *args)
-            return sum(_weight_of(t) * t.loss(t.y_true, t.y_pred, t.sample_weight) for t in terms)
+            return sum(term.value() for term in compiled_loss_terms(self.compiled, *args))
 
         taps = [Tap(self.owner, REGULARIZATION_LOSSES, lambda *_: [], around=True)]
         if self.compiled is not None:

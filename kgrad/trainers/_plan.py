@@ -73,9 +73,7 @@ def plan_of(
         results = [(metric.name, metric.result()) for metric in metrics]
     metric_names = {n for name, r in results for n in (r if isinstance(r, dict) else [name])}
     tracked = [name for name in names if name not in metric_names]
-    for name in set(tracked) - means.keys():
-        # A replica's thread, or a scope, could not make the variables.
-        means[name] = outside_any_trace(functools.partial(_mean, model, name))
+    means.update({name: _mean(model, name) for name in tracked if name not in means})
     totals = {
         id(variable) for metric in [*metrics, *means.values()] for variable in metric.variables
     }
@@ -143,9 +141,16 @@ def _rehearsed(
 
 
 def _mean(model: keras.Model, name: str) -> keras.Metric:
-    # A log may be called "critic/loss", but a metric's variables cannot be made under that name.
-    with steps.creating(model):
-        mean = keras.metrics.Mean(name=name.replace("/", "_"))
+    distribution = keras.distribution.distribution()
+
+    def make() -> keras.Metric:
+        keras.distribution.set_distribution(distribution)  # Each thread has its own.
+        with steps.creating(model):
+            # A log may be called "critic/loss", but a variable cannot be made under that name.
+            return keras.metrics.Mean(name=name.replace("/", "_"))
+
+    # A replica's thread, or a scope, could not make the variables.
+    mean = outside_any_trace(make)
     mean.name = name
     return mean
 

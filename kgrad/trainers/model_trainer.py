@@ -87,11 +87,8 @@ class ModelTrainer(Trainer, Penalized):
             raise ValueError(f"Compile '{self.name}' with a `loss`, for one output or for each.")
         y, sample_weight = self._targets(x, y, sample_weight)
         compiled(y, y_pred, sample_weight)  # This logs each output's loss.
-        of_outputs = [
-            ops.sum(term.loss(term.y_true, term.y_pred, term.sample_weight))
-            * (1 if term.weight is None else term.weight)
-            for term in compiled_loss_terms(compiled, y, y_pred, sample_weight)
-        ]
+        terms = compiled_loss_terms(compiled, y, y_pred, sample_weight)
+        of_outputs = [ops.sum(term.value()) for term in terms]
         added = [*self.losses, *self._penalties(x, y, y_pred, sample_weight, training=True)]
         return of_outputs, [ops.sum(ops.cast(term, of_outputs[0].dtype)) for term in added]
 

@@ -162,3 +162,29 @@ except NotImplementedError as error:
 def test_a_moved_private_name_breaks_only_what_needs_it():
     printed = run_python(MOVED)
     assert "[[2.0, 4.0]]" in printed and "get_enclosing_xla_context" in printed
+
+
+RENAMED = """
+import keras
+
+del keras.Layer._get_own_losses
+import kgrad
+
+
+def gradient(**options):
+    dense = keras.layers.Dense(1, kernel_initializer="ones", **options)
+    return kgrad.gradient(keras.Sequential([keras.Input((2,)), dense]), [[1.0, 2.0]]).tolist()
+
+
+print(gradient())
+try:
+    gradient(activity_regularizer="l2")
+except NotImplementedError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_rename_in_keras_breaks_only_what_needs_it():
+    printed = run_python(RENAMED)
+    assert "[[1.0, 1.0]]" in printed and "keras.Layer._get_own_losses" in printed

@@ -1,7 +1,9 @@
 """Compiled code follows the Python state that it reads, and refuses what it cannot follow."""
 
 import gc
+import queue
 import random
+import threading
 import warnings
 import weakref
 
@@ -235,6 +237,21 @@ def test_noise_from_python_is_fresh_or_refused(draw):
         assert slope(model.net) == 1
     else:
         assert len(set(model.fit(ONES, epochs=3, **QUIET).history["noise"])) == 3
+
+
+def test_another_thread_s_draws_are_not_taken_for_the_step_s():
+    def step(self, x):
+        loader = threading.Thread(target=self.load.get_nowait())
+        loader.start()
+        loader.join()
+        return {"loss": self.update(lambda: self.time * ops.mean(self.net(x)))}
+
+    load = queue.SimpleQueue()
+    for _ in range(10):
+        load.put(np.random.normal)
+    model = trainer(step, time=2.0, load=load)
+    model.fit(ONES, **QUIET)
+    close(slope(model.net), 0.8)
 
 
 def test_a_cache_and_a_tensor_that_is_kept_for_later_are_no_changes():
