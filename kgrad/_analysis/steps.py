@@ -50,7 +50,7 @@ class FollowsChanges(keras.Model, KeepsOwnWeights):
         kept = attachments(self).get(Following)
         if kept is None or kept[0] != compiled:
             kept = attachments(self)[Following] = compiled, {}
-        by_name = kept[1]
+        by_name: dict[str, Following[Prepared]] = kept[1]
         if name not in by_name:
             by_name[name] = Following(f"A step of '{self.name}'")
         return by_name[name]
