@@ -64,7 +64,7 @@ def test_predict_and_evaluate_see_a_scope_and_keep_the_weights(wrap):
 def test_a_refused_fit_of_a_stock_model_keeps_the_weights():
     class Refusing(keras.Layer):
         def call(self, x, training=False):
-            if training and x.shape[0] is not None and kgrad.ops.gradient(ops.sum, x) is not None:
+            if training:
                 raise ValueError("Refused.")
             return x
 
