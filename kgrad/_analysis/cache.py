@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 
 import keras
 
-from kgrad._analysis.snapshot import Path, Snapshot
+from kgrad._analysis.snapshot import Snapshot
+from kgrad._analysis.tokens import Path
 from kgrad._analysis.verdicts import Until
 from kgrad._core.attachments import attachments
 from kgrad._structure.layer_tree import all_layers, require_layer

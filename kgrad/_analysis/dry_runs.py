@@ -10,7 +10,8 @@ import keras
 
 from kgrad._analysis.following import Roots
 from kgrad._analysis.python_state import PythonState
-from kgrad._analysis.snapshot import Snapshot, name_of
+from kgrad._analysis.snapshot import Snapshot
+from kgrad._analysis.tokens import name_of
 from kgrad._backend import native
 from kgrad._backend.keras_scopes import Scope, in_own_scope, outside_scopes
 from kgrad._backend.keras_training import deferring_variables

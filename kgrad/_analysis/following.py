@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 import keras
 
 from kgrad._analysis.cache import Clearable
-from kgrad._analysis.snapshot import Snapshot, name_of
+from kgrad._analysis.snapshot import Snapshot
+from kgrad._analysis.tokens import name_of
 
 Compiled = TypeVar("Compiled")
 Roots = Callable[[], Mapping[str, object]]
@@ -51,9 +52,9 @@ class Following(Clearable, Generic[Compiled]):
                 versions[:] = [_Version(now, compiled), *versions[: _MAX_STATES - 1]]
         return versions[0].compiled
 
-    def accept_own_changes(self, roots: Roots, key: Hashable = ()) -> None:
-        """To be called after the first real run, which may have built something more."""
-        for version in self._versions.get(key, [])[:1]:
+    def accept_own_changes(self, roots: Roots) -> None:
+        """To be called after the first real run of code without a key, which may build more."""
+        for version in self._versions.get((), [])[:1]:
             if not version.snapshot.is_untouched():
                 version.snapshot = Snapshot(roots())
 

@@ -13,20 +13,19 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
 from kgrad._analysis.reachable import READS_ANY_NAME, is_library, library_names, reads_of
+from kgrad._analysis.tokens import Fields, Path, differences
 from kgrad._backend import native
 from kgrad._backend.keras_internals import BOOKKEEPING, REMAT_MODE, UNFUSED
 from kgrad._core import attachments
 from kgrad._core.taps import untapped
 
-#: The names and positions that lead from the roots of a snapshot to one value.
-Path: TypeAlias = tuple[str | int, ...]
 _IGNORED = {*BOOKKEEPING, *UNFUSED, REMAT_MODE, attachments.ATTRIBUTE, "_modules"}
 _PLAIN = (str, bytes, int, type(None), range, enum.Enum, np.dtype)
 _BY_REPR = (float, complex, slice, np.generic)
@@ -43,11 +42,6 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _NOT_CALLED = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "build"}
 _MAKES_WEIGHTS = {"add_weight", "Variable", "Sequential", "Model", "clone_model"}
 _MAKES_WEIGHTS.update(name for name in dir(keras.layers) if name[0].isupper())
-_ABSENT: Any = object()
-
-
-class Fields(tuple[tuple[str, Hashable], ...]):
-    """The token of several values, as pairs of a name and a token."""
 
 
 class Place(NamedTuple):
@@ -106,7 +100,7 @@ class Snapshot:
 
     def changes_since(self, earlier: "Snapshot") -> set[Path]:
         """The innermost parts in which the two tokens differ."""
-        return set(_differences(earlier.token, self.token, ()))
+        return set(differences(earlier.token, self.token, ()))
 
     def found(self, kind: Any) -> list[Any]:
         """The objects of that kind that were seen."""
@@ -347,17 +341,6 @@ class Snapshot:
         return "id", id(value)
 
 
-def name_of(path: Path) -> str:
-    """The path as the user would write it, such as `self.beta`, or else as `dense_1.units`."""
-    names = [name for name in path if isinstance(name, str)]
-    # A method's own `self` says more than the way by which the method was found.
-    names = names[max((at for at, name in enumerate(names) if name == "self"), default=0) :]
-    layers = [at for at, name in enumerate(names) if name.startswith("<")]
-    if layers and any(name.startswith("_") for name in names[: layers[-1]]):
-        names = [names[layers[-1]][1:-1], *names[layers[-1] + 1 :]]
-    return ".".join(name for name in names if not name.startswith("<")).replace(".[", "[")
-
-
 class _Live:
     """Iterates over what `read` returns at that time."""
 
@@ -366,22 +349,6 @@ class _Live:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._read())
-
-
-def _differences(old: Any, new: Any, path: Path) -> Iterator[Path]:
-    if old == new:
-        return
-    if isinstance(old, Fields) and isinstance(new, Fields):
-        before, after = dict(old), dict(new)
-        for name in before | after:
-            yield from _differences(
-                before.get(name, _ABSENT), after.get(name, _ABSENT), (*path, name)
-            )
-    elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        for position, pair in enumerate(zip(old, new)):
-            yield from _differences(*pair, (*path, position))
-    else:
-        yield path
 
 
 def _is_bookkeeping(owner: object, name: str, value: object) -> bool:

@@ -88,13 +88,17 @@ class LastingPatches(Patches):
 
     def __init__(self, table: Table | Callable[[], Table], when: Callable[[], object]) -> None:
         super().__init__(table)
-        vars(self)["_acts"] = when
-        self._lock = threading.Lock()
+        self._when, self._lock, self._is_installed = when, threading.Lock(), False
 
     def install(self) -> None:
+        if self._is_installed:  # Every scope asks, so this must not wait for the lock.
+            return
         with self._lock:
-            if not self._installed:
-                self._install()
+            self._install()
+            self._is_installed = True
+
+    def _acts(self) -> bool:
+        return bool(self._when())
 
 
 def _inherited_class_method(owner: Any, name: str, kind: Any, *args: Any, **kwargs: Any) -> Any:

@@ -38,8 +38,6 @@ class Linear(LowRankAdaptable, Affine):
         True
     """
 
-    # Lets kgrad's shortcuts treat this class as `Dense`. It has no effect in a subclass.
-
     def __init__(
         self,
         units: int,

@@ -231,8 +231,10 @@ class Fitted(PreparedModel, FollowsChanges):
             ):
                 clear_losses(self)
                 logs = self._logs(phase, batch)
-            is_new = plan is None or not uses.assigned.keys() <= plan.assigned.keys()
-            if plan is None or (is_new and not steps.traces_steps(self)):
+            # An eager step shows what it assigns only as it runs, so its plan may grow.
+            if plan is None or (
+                uses.assigned.keys() - plan.assigned.keys() and not steps.traces_steps(self)
+            ):
                 names = logs if plan is None else plan.trackers
                 assigned = {**(plan.assigned if plan else {}), **uses.assigned}.values()
                 means = state.means.setdefault(phase, {})
