@@ -13,7 +13,7 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import compiled_loss
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
-from kgrad._core.protocols import Adds, SharesPass
+from kgrad._core.protocols import Adds, SharesPass, TakesSteps
 from kgrad._core.replicas import unless_empty
 from kgrad._core.state import isolated, present_state
 from kgrad._core.structures import present_leaves
@@ -58,6 +58,9 @@ class Penalized(ReadsRawData, SharesPass):
     ) -> Tensor:
         y, sample_weight = self._targets(x, y, sample_weight)
         total = super().compute_loss(x, y, y_pred, sample_weight, training=training)
+        if training and not isinstance(self, TakesSteps):
+            # Under a linear loss, Keras's step on TensorFlow may update a weight before reading it.
+            total = native.finish_first(total)
         return sum(
             (
                 ops.cast(term, total.dtype)
