@@ -10,6 +10,7 @@ import keras
 from kgrad._analysis.following import Following
 from kgrad._backend import native, steps
 from kgrad._backend.keras_internals import compiled_loss
+from kgrad._backend.keras_scopes import in_user_scope
 from kgrad._backend.keras_training import KeepsOwnWeights
 from kgrad._core.attachments import attachments
 
@@ -84,6 +85,11 @@ class FollowsChanges(keras.Model, KeepsOwnWeights):
                 batches, arguments = native.watch_batches(self, arguments)
                 return batches[0]
 
+            if name == TRAIN and in_user_scope():
+                raise ValueError(
+                    "An optimizer cannot step under `using_weights`, where its update would be "
+                    "lost. Assign the values with `set_weights`, and train outside that context."
+                )
             arguments = steps.received(self, arguments)
             prepared = self._prepared(name, batch) if steps.traces_steps(self) else eager
             if (function := functions.get(prepared)) is not None:

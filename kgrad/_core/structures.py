@@ -97,8 +97,8 @@ def match_leaves(name: str, value: Structure, like: Structure, what: str) -> lis
     `value` has the structure of `like`, where a dict may leave out what has no derivative. A
     scalar serves every leaf, and so does one array when only one leaf is of floats.
     """
-
-    if (parts := _matched(value, like)) is None:
+    parts = split_like(value, like, _serves_floats, may_lack=lambda part: not floats_of(part))
+    if parts is None:
         raise ValueError(
             f"`{name}` must have the structure of {what}, {describe(like)}. "
             f"Received: {name}={describe(value)}"
@@ -106,40 +106,37 @@ def match_leaves(name: str, value: Structure, like: Structure, what: str) -> lis
     return parts
 
 
-def _matched(value: Structure, like: Structure) -> list[Any] | None:
-    leaves = leaves_of(like)
-    floats = sum(map(is_float, leaves))
+def _serves_floats(value: Structure, like: Structure) -> bool:
+    floats = len(floats_of(like))
+    is_scalar = not tree.is_nested(value) and not len(getattr(value, "shape", ()))
     is_array = not tree.is_nested(value) or is_list_of_numbers(value)
-    if not floats or (is_array and (floats == 1 or not tree.is_nested(like))):
-        return [value] * len(leaves)
-    if not tree.is_nested(value) and not len(getattr(value, "shape", ())):
-        return [value] * len(leaves)
-    if isinstance(like, dict) and isinstance(value, dict) and set(value) <= set(like):
-        if any(key not in value and floats_of(like[key]) for key in like):
+    return not floats or is_scalar or (is_array and floats == 1)
+
+
+def split_like(
+    value: Structure,
+    like: Structure,
+    serves: Callable[[Structure, Structure], bool] = lambda _, like: not tree.is_nested(like),
+    *,
+    may_lack: Callable[[Structure], bool] = lambda part: False,
+    extra_keys: bool = False,
+) -> list[Any] | None:
+    """The part of `value` at each leaf of `like`, or `None` unless it is nested as `like` is.
+
+    Where `serves` says so, a part of `value` stands for all the leaves in its part of `like`.
+    """
+    if serves(value, like):
+        return [value] * len(leaves_of(like))
+    if isinstance(like, dict) and isinstance(value, Mapping):
+        is_whole = all(key in value or may_lack(part) for key, part in like.items())
+        if not is_whole or not (extra_keys or set(value) <= set(like)):
             return None
-        parts = [_matched(value.get(key), like[key]) for key in keys_in_order(like)]
+        pairs = [(value.get(key), like[key]) for key in keys_in_order(like)]
     elif all(isinstance(each, list | tuple) for each in (like, value)) and len(value) == len(like):
-        parts = list(map(_matched, value, like))
-    else:
-        return None
-    is_whole = all(part is not None for part in parts)
-    return [leaf for part in parts for leaf in part or ()] if is_whole else None
-
-
-def split_like(value: Structure, like: Structure, *, extra_keys: bool = False) -> list[Any] | None:
-    """The part of `value` at each leaf of `like`, or `None` unless it is nested as `like` is."""
-    if not tree.is_nested(like):
-        return [value]
-    if isinstance(like, dict):
-        keys = set(value) if isinstance(value, Mapping) else None
-        if keys is None or not (set(like) <= keys if extra_keys else set(like) == keys):
-            return None
-        pairs = [(value[key], like[key]) for key in keys_in_order(like)]
-    elif isinstance(value, list | tuple) and len(value) == len(like):
         pairs = list(zip(value, like))
     else:
         return None
-    parts = [split_like(*pair, extra_keys=extra_keys) for pair in pairs]
+    parts = [split_like(*pair, serves, may_lack=may_lack, extra_keys=extra_keys) for pair in pairs]
     return None if any(p is None for p in parts) else [leaf for p in parts for leaf in p or ()]
 
 

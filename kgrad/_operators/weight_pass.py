@@ -18,15 +18,16 @@ from kgrad._core.types import Structure
 from kgrad._function.detours import without_detours
 
 #: Returns scalars to differentiate, and anything else.
-Losses = Callable[[], tuple[list[Tensor], Any]]
+Losses = Callable[..., tuple[list[Tensor], Any]]
 
 
 class WeightPass:
-    """`f() -> (y, aux)` at the present `weights`. Call `finish` after the last pull.
+    """`f(*inputs) -> (y, aux)` at the present `weights`. Call `finish` after the last pull.
 
     A tensor that was computed outside `f` is a constant, on every back end.
 
     Args:
+        inputs: Tensors that are differentiated too. Their gradients come before the weights'.
         half: Whether pulls recover what float16 would flush to zero.
         apart: Whether there are several losses, each to be pulled back alone.
         finds_detours: Whether to refuse a path through NumPy on torch, which slows each op.
@@ -36,6 +37,7 @@ class WeightPass:
         self,
         f: Losses,
         weights: Sequence[keras.Variable],
+        inputs: Sequence[Tensor] = (),
         *,
         half: bool = False,
         apart: bool = False,
@@ -47,13 +49,13 @@ class WeightPass:
             value is stored_value(weight) for weight, value in zip(weights, values)
         )
 
-        def run(values: list[Tensor]) -> Structure:
-            scope = Scope(zip(weights, values), in_place=True)
+        def run(point: list[Tensor]) -> Structure:
+            scope = Scope(zip(weights, point[len(inputs) :]), in_place=True)
             if is_watched:
-                y, aux = f()
+                y, aux = f(*point)
             else:
                 with tracing(of_weights=True), scope:
-                    y, aux = f()
+                    y, aux = f(*point[: len(inputs)])
             auxes.append((tree.flatten(aux), aux, scope))
             return y
 
@@ -63,7 +65,7 @@ class WeightPass:
             tensors = list(filter(ops.is_tensor, leaves))
             return y, (tensors, list(map(get_mask, tensors)), self._scope.effects())
 
-        point, variables = ([], weights) if is_watched else (values, ())
+        point, variables = ([*inputs], weights) if is_watched else ([*inputs, *values], ())
         self._linearized = Linearization(
             with_tensors, point, variables=variables, half=half, apart=apart
         )

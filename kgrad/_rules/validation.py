@@ -1,14 +1,19 @@
 """Turn what a rule returned into one gradient per tensor, or say what is wrong with it."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from kgrad._backend import Tensor, native
-from kgrad._core.structures import describe, is_leaf, keys_in_order, leaves_of
+from kgrad._core.structures import (
+    describe,
+    is_leaf,
+    leaf_names,
+    leaves_of,
+    split_like,
+)
 from kgrad._core.tensors import dtype_of, is_inexact, shapes_agree
 from kgrad._core.types import Structure
 from kgrad._rules.weights import Weight, resolve
@@ -60,25 +65,19 @@ class Contract:
             for gradient in self._match(name, argument, value)
         ]
 
-    def _match(
-        self, name: str, argument: Structure, returned: Structure
-    ) -> Iterator[Tensor | None]:
-        if returned is None:
-            yield from (None for leaf in leaves_of(argument) if is_inexact(leaf))
-        elif isinstance(argument, dict) and _has_keys(returned, argument):
-            for key in keys_in_order(argument):
-                yield from self._match(f"{name}[{key!r}]", argument[key], returned[key])
-        elif isinstance(argument, list | tuple) and _has_length(returned, len(argument)):
-            for position, pair in enumerate(zip(argument, returned)):
-                yield from self._match(f"{name}[{position}]", *pair)
-        elif any(not is_leaf(each) and tree.is_nested(each) for each in (argument, returned)):
+    def _match(self, name: str, argument: Structure, returned: Structure) -> list[Tensor | None]:
+        if (parts := split_like(returned, argument, _is_gradient_of)) is None:
             raise self._error(
                 f"must return a gradient with the structure of `{name}`, {describe(argument)}"
                 + ("" if self.weights else ", and no weight gradients, as there are no weights"),
                 returned,
             )
-        elif is_inexact(argument):
-            yield self._checked(f"input `{name}`", argument, returned)
+        names = [name] if is_leaf(argument) else leaf_names(argument, name)
+        return [
+            None if part is None else self._checked(f"input `{shown}`", leaf, part)
+            for shown, leaf, part in zip(names, leaves_of(argument), parts)
+            if is_inexact(leaf)
+        ]
 
     def _weight_gradients(self, returned: Structure) -> list[Tensor | None]:
         keys = [weight.key for weight in self.weights]
@@ -136,9 +135,5 @@ class Contract:
         )
 
 
-def _has_keys(value: Structure, like: dict[Any, Any]) -> bool:
-    return isinstance(value, dict) and set(value) == set(like)
-
-
-def _has_length(value: Structure, length: int) -> bool:
-    return isinstance(value, list | tuple) and len(value) == length
+def _is_gradient_of(value: Structure, like: Structure) -> bool:
+    return value is None or all(is_leaf(each) or not tree.is_nested(each) for each in (value, like))

@@ -1,18 +1,19 @@
 """The loss that `evaluate` reports, as a function of one vector of weights."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor
 from kgrad._backend.interface import Program
-from kgrad._core.linearization import Linearization
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
 from kgrad._function.loss import total_loss
+from kgrad._operators.weight_pass import WeightPass
 from kgrad._solvers.evaluation import Evaluation
 from kgrad._solvers.terms import LossTerms
 from kgrad._structure.inputs import float_dtype
@@ -48,8 +49,7 @@ class Objective:
 
         def kernel(batch: Batch) -> Structure:
             flat, shares = batch.shared
-            linearized = self.linearize(lambda point: self.loss(batch, point, shares), flat)
-            return linearized.y, linearized.pull([ops.ones_like(linearized.y)])[0]
+            return self.differentiate(lambda: self.loss(batch, shares), flat)
 
         results = [self.run(self._program, kernel, at, vector) for at in range(len(self.chunks))]
         loss, gradient = (np.sum(each, axis=0, dtype="float64") for each in zip(*results))
@@ -88,20 +88,31 @@ class Objective:
             batch = self.chunks[at]._replace(shared=[vector.astype(self.dtype), shares, *shared])
         return run_program(program, kernel, self.model.variables, batch)
 
-    def linearize(self, f: TensorFunction, x: Structure) -> Linearization:
-        def no_path() -> ValueError:
-            return ValueError("The loss does not depend differentiably on any trainable weight.")
-
-        half = uses_dtype(self.model, "float16")
-        return Linearization(lambda point: (f(point), None), x, half=half, no_path=no_path)
-
-    def loss(
-        self, batch: Batch, flat: Tensor, shares: Tensor | None, edit: TensorFunction = lambda y: y
-    ) -> Tensor:
-        """In a kernel, what one chunk adds to the loss."""
+    def differentiate(self, f: Callable[..., Tensor], flat: Tensor, *inputs: Tensor) -> Structure:
+        """In a kernel, `f(*inputs)` at the weights `flat`, and its gradients in them and `flat`."""
         parts = ops.split(flat, self.ends[:-1].tolist()) if len(self.ends) > 1 else [flat]
         values = [ops.cast(ops.reshape(p, w.shape), w.dtype) for p, w in zip(parts, self.weights)]
         with isolated(zip(self.weights, values)):
-            if shares is None:
-                return total_loss(self.model, batch.x, *batch.argument, training=False, edit=edit)
-            return ops.sum(self._terms(batch, edit)[0] * shares)
+            run = WeightPass(
+                lambda *given: ([f(*given)], None),
+                self.weights,
+                inputs,
+                half=uses_dtype(self.model, "float16"),
+                finds_detours=False,
+            )
+            found = run.pull([ops.ones_like(run.y[0])], is_last=True)
+        if all(gradient is None for gradient in found):
+            raise ValueError("The loss does not depend differentiably on any trainable weight.")
+        gradients = [
+            ops.zeros_like(like) if g is None else ops.cast(ops.ravel(g), flat.dtype)
+            for g, like in zip(found, [*inputs, *parts])
+        ]
+        return run.y[0], *gradients[: len(inputs)], ops.concatenate(gradients[len(inputs) :])
+
+    def loss(
+        self, batch: Batch, shares: Tensor | None, edit: TensorFunction = lambda y: y
+    ) -> Tensor:
+        """In a kernel, what one chunk adds to the loss."""
+        if shares is None:
+            return total_loss(self.model, batch.x, *batch.argument, training=False, edit=edit)
+        return ops.sum(self._terms(batch, edit)[0] * shares)

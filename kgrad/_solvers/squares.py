@@ -101,7 +101,7 @@ class Squares:
         """
         flat, shares, factor, change, upstream = batch.shared
 
-        def total(point: list[Tensor]) -> Tensor:
+        def total(change: Tensor) -> Tensor:
             products = []
 
             def edit(outputs: Structure) -> Structure:
@@ -113,16 +113,14 @@ class Squares:
                     )
                     start = part.stop
                     products.append(ops.sum(y * ops.reshape(upstream[part], leaf.shape)))
-                    y = ops.stop_gradient(y) + ops.reshape(point[1][part], leaf.shape)
+                    y = ops.stop_gradient(y) + ops.reshape(change[part], leaf.shape)
                     moved.append(with_mask(y, get_mask(leaf)))
                 return replace_leaves(outputs, float_positions(outputs), moved)
 
-            loss = self.objective.loss(batch, point[0], shares, edit)
+            loss = self.objective.loss(batch, shares, edit)
             return factor * ops.cast(loss, flat.dtype) + sum(products)
 
-        linearized = self.objective.linearize(total, [flat, change])
-        of_weights, of_outputs = linearized.pull([ops.ones_like(linearized.y)])
-        return linearized.y, of_outputs, of_weights
+        return self.objective.differentiate(total, flat, change)
 
 
 def constant_diagonal(gradient: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray | None:

@@ -128,6 +128,7 @@ def test_a_repeated_call_draws_the_same_and_moves_the_seed_once():
         close(run(X), [twin(X, training=True)] * 2)
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "ScheduleFreeAdamW"), reason="an older Keras")
 def test_what_an_optimizer_assigns_as_it_builds_is_kept():
     results = []
     for wrap, net in zip((kgrad.jit, lambda f: f), twins()):
@@ -192,3 +193,14 @@ def test_a_correction_applies_under_another_library_s_wrapper(monkeypatch):
     original = jnp.ldexp
     monkeypatch.setattr(jnp, "ldexp", lambda *args: original(*args))
     close(kgrad.ops.gradient(lambda x: jnp.ldexp(x, 3), 0.0), 8)
+
+
+@pytest.mark.parametrize("wrap", [kgrad.ModelTrainer, lambda net: kgrad.Regularized(net, [])])
+def test_fit_with_other_weights_in_place_is_refused(wrap):
+    net, twin = twins()
+    model = wrap(net)
+    model.compile("sgd", "mse")
+    zeros = [0 * weight for weight in net.get_weights()]
+    with pytest.raises(ValueError, match="`using_weights`"), kgrad.ops.using_weights(net, zeros):
+        model.fit(X, Y, **QUIET)
+    close(net.get_weights(), twin.get_weights())
