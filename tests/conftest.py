@@ -8,6 +8,12 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
         os.environ.setdefault(name, "1")
+# The tests compare more digits than a GPU's default TF32 has.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "float32")
+# Several processes share the GPU, so none may take most of its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # The tests compile thousands of tiny programs and run each once, so LLVM need not optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
@@ -15,6 +21,7 @@ import hypothesis
 import keras
 import pytest
 
+from kgrad._analysis.probes import Probe
 from tests.helpers import quick_compiling
 
 if keras.config.backend() == "tensorflow":
@@ -85,3 +92,19 @@ def _fresh_state():
     yield
     keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=keras.config.backend() == "torch")
+def _no_kernel_fails_in_a_probe(monkeypatch):
+    """On CUDA, such a failure would end the use of the device. Here `attempts` would hide it."""
+    from tests.helpers.kernels import RejectedValues
+
+    rejected, run = [], Probe.run
+
+    def watched(*arguments):
+        with RejectedValues(rejected):
+            return run(*arguments)
+
+    monkeypatch.setattr(Probe, "run", watched)
+    yield
+    assert not rejected

@@ -7,22 +7,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from kgrad._analysis.cache import MISSING, ModelCache, cache_of, remembered
+from kgrad._analysis.draws import draws, stand_in_values
 from kgrad._analysis.dry_runs import dry_run
 from kgrad._analysis.graph import are_independent, graph_layout, read_outputs
 from kgrad._analysis.integers import data_dtypes, integers_used_as_numbers, warn_left_out
 from kgrad._analysis.probes import Probe, attempt, attempts
 from kgrad._analysis.row_probe import probe_rows
-from kgrad._analysis.samples import (
-    PROBE_ROWS,
-    array_of,
-    draws,
-    rows_like,
-    sample_rows,
-    stand_in_values,
-)
+from kgrad._analysis.samples import PROBE_ROWS, array_of, rows_like, sample_rows
 from kgrad._analysis.verdicts import Rows, Until, Verdict, strictest
 from kgrad._backend import native
 from kgrad._backend.keras_internals import outside_any_trace
@@ -31,7 +25,7 @@ from kgrad._backend.shared_setting import replaced
 from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import running
-from kgrad._core.plain_layers import unfused
+from kgrad._core.plain_layers import suitable_kernels
 from kgrad._core.structures import floats_of, layout_of, map_present, present_leaves
 from kgrad._core.tensors import static_size
 from kgrad._core.types import Structure, TensorFunction
@@ -79,7 +73,7 @@ class Analysis(NamedTuple):
 
     def forward(self, x: Structure) -> Structure:
         """The model in inference mode, with kernels that can be differentiated."""
-        with unfused(all_layers(self.model)):
+        with suitable_kernels(all_layers(self.model)):
             return call_model(self.model, x, False)
 
     def cast(self, x: Structure) -> Structure:
@@ -117,9 +111,12 @@ class Analysis(NamedTuple):
         return outside_any_trace(lambda: probe.first_finite(draws(variables, x), batches))
 
     def probe_function(
-        self, function: TensorFunction, name: str, inputs: TensorFunction
+        self, function: TensorFunction, name: str, inputs: TensorFunction, has_labels: bool = False
     ) -> Verdict[Rows]:
-        """What a row of a target or a loss depends on. `inputs(x)` computes its argument."""
+        """What a row of a target or a loss depends on. `inputs(x)` computes its argument.
+
+        If that `has_labels`, it is a tuple which ends in the targets and the sample weights.
+        """
         variables, x = self.variables, self.sample()
 
         def examine() -> Verdict[Rows]:
@@ -130,7 +127,8 @@ class Analysis(NamedTuple):
             with Scope(values):
                 read = dry_run(function, argument)
             half, any_size = half_dtype(self.model), not self.fixed_rows
-            found = probe_rows(function, argument, name, read, half, any_size)
+            labels = len(tree.flatten(argument[-2:])) if has_labels else 0
+            found = probe_rows(function, argument, name, read, half, any_size, labels=labels)
             return strictest(found.rows)
 
         return outside_any_trace(examine)

@@ -17,9 +17,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.draws import stand_in_values
 from kgrad._analysis.dry_runs import dry_run
 from kgrad._analysis.probes import attempt
-from kgrad._analysis.samples import stand_in_values
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization

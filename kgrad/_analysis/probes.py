@@ -6,7 +6,7 @@ from typing import TypeVar
 import keras
 import numpy as np
 
-from kgrad._analysis.samples import Draw, Values
+from kgrad._analysis.draws import Draw, Values
 from kgrad._analysis.verdicts import Verdict
 from kgrad._backend import native
 from kgrad._backend.interface import Tier, WeightsInUseError
@@ -34,7 +34,7 @@ class Probe:
         """The function of `arrays`, while those variables read as in `values`."""
 
         def quietly(tensors: Structure) -> Structure:
-            with replaced(running, "probing", True), tracing(checking=True):
+            with replaced(running, "probing", True), tracing(checking=True), native.screening():
                 return self._function(tensors)
 
         variables = distinct([*self._variables, *(variable for variable, _ in values)])

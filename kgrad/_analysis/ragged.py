@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.draws import draws
 from kgrad._analysis.probes import attempt
-from kgrad._analysis.samples import draws
 from kgrad._backend import native
 from kgrad._core.state import isolated
 from kgrad._core.types import Data, Structure

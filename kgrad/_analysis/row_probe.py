@@ -14,13 +14,14 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kgrad._analysis.draws import Draw, Values, at_every_scale, draws, whole_columns, with_numbers
 from kgrad._analysis.probes import Probe, attempt, attempts
-from kgrad._analysis.samples import Draw, Values, at_every_scale, draws
 from kgrad._analysis.verdicts import Rows, Verdict
 from kgrad._backend import Tensor
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import tracing
+from kgrad._core.plain_layers import first_order
 from kgrad._core.structures import blank_like, float_positions, floats_of, map_present, widened
 from kgrad._core.tensors import at_least_float32, is_float, ramp
 from kgrad._core.types import Structure, TensorFunction
@@ -59,15 +60,19 @@ def probe_rows(
     half: str | None,
     any_size: bool,
     is_invented: bool = False,
+    labels: int = 0,
 ) -> RowFindings:
     """`name` is for messages. If the function should take `any_size` of batch and does not, or
-    fails on every draw, its error is raised. `is_invented` says that `x` is no real data.
+    fails on every draw, its error is raised. `is_invented` says that `x` is no real data. Its
+    last leaves, that many, are `labels`.
     """
     experiment = _Experiment(function, variables, half, any_size)
     is_large = sum(math.prod(variable.shape) for variable in variables) > _LARGE_MODEL
     seen: list[list[Rows]] = []
     with np.errstate(all="ignore"):
-        for draw, found in attempts(experiment.examine, _until_enough(draws(variables, x), seen)):
+        experiment.find_numbers(variables, x, labels)
+        every = draws(variables, x, experiment.kept)
+        for draw, found in attempts(experiment.examine, _until_enough(every, seen)):
             seen.append(found)
             until = draw.until
             if is_large and experiment.has_moved and Rows.UNKNOWN not in found:
@@ -131,11 +136,30 @@ class _Experiment:
             Probe(functools.partial(self._pass, pulls), variables) for pulls in (True, False)
         ]
         self._assigned: list[keras.Variable] = []
+        self._connected: list[bool] = []
+        #: Flags the entries of a row that take only values of the data.
+        self.kept: Structure = None
         self.layout: Structure = None
         self.carried: list[keras.Variable] = []
         #: Whether any output was seen to respond to its input. If none did, all are saturated.
         self.has_moved = False
         self.calls_host = False
+
+    def find_numbers(self, variables: Sequence[keras.Variable], x: Structure, labels: int) -> None:
+        """Tell the whole floats that are numbers from those that are ids, by their derivatives."""
+        flags = tree.flatten(whole_columns(x))
+        count = len(flags) - labels
+        flags[count:] = [each if each is None else np.True_ for each in flags[count:]]
+        self.kept, positions = tree.pack_sequence_as(x, flags), float_positions(x)
+        if not any(flags[at].any() for at in positions if at < count):
+            return
+        draw = next(draws(variables, x, self.kept))
+        run = attempt(lambda: self._run(draw.weights, draw.x, np.ones_like(draw.watched), -1))
+        for at, gradient, has_path in zip(positions, run.gradients if run else (), self._connected):
+            # With a path but no gradient in any entry, the data has saturated the function.
+            if at < count and has_path:
+                flags[at] = flags[at] & ~gradient.any(axis=0) & gradient.any()
+        self.kept = tree.pack_sequence_as(x, flags)
 
     def examine(self, draw: Draw) -> list[Rows]:
         """What each output depends on at this draw."""
@@ -149,12 +173,11 @@ class _Experiment:
         """A NaN in the other rows passes through saturated units, where no number does."""
 
         def spoil(leaf: np.ndarray) -> np.ndarray:
-            flags = draw.watched.reshape(-1, *[1] * (leaf.ndim - 1))
-            return np.where(flags, leaf, np.nan).astype(leaf.dtype) if is_float(leaf) else leaf
+            return np.where(draw.watched.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, np.nan)
 
         before, after = (
             self._run(draw.weights, x, draw.watched, -1).outputs
-            for x in (draw.x, map_present(spoil, draw.x))
+            for x in (draw.x, with_numbers(draw.x, self.kept, spoil))
         )
         spoilt = [
             old is not None and (np.isfinite(old) & np.isnan(new))[draw.watched].any()
@@ -174,7 +197,8 @@ class _Experiment:
             return [(_largest(g[~draw.watched]), _largest(g[draw.watched])) for g in gradients]
 
         # Both have an axis for the inputs, and one for the scales.
-        leaks, own = np.transpose([each for _, each in attempts(sizes, at_every_scale(draw.x))])
+        scaled = at_every_scale(draw.x, self.kept)
+        leaks, own = np.transpose([each for _, each in attempts(sizes, scaled)])
         usual = np.quantile(own, 0.75, axis=1, keepdims=True)
         share = max(_SHARE_ACROSS_SCALES, self._share)
         return bool((leaks > share * np.maximum(own, usual)).any())
@@ -259,7 +283,7 @@ class _Experiment:
             flags *= ops.cast(ops.logical_or(pulled == at, pulled < 0), "float32")
             return flags * ops.cast(ramp(y[:1]), "float32") if has_rows(y) else None
 
-        with Scope() as scope, tracing() as trace:
+        with Scope() as scope, tracing() as trace, first_order():
             if pulls and floats_of(x):
                 linearized = Linearization(lambda value: (self._function(value), None), x)
                 outputs = linearized.y
@@ -270,6 +294,7 @@ class _Experiment:
             with tracing() as backward:  # A rule may call NumPy where the forward pass does not.
                 gradients = widened(linearized.plain_pull(list(upstreams)))
             self.calls_host |= backward.calls_host
+            self._connected = linearized.connected
         self.calls_host |= trace.calls_host
         self.layout, self._assigned = blank_like(outputs), scope.assigned
         kept = [at_least_float32(y) if has_rows(y) else None for y in tree.flatten(outputs)]

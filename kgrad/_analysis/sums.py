@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from kgrad._analysis.draws import draws
 from kgrad._analysis.probes import Probe, attempt
-from kgrad._analysis.samples import draws
 from kgrad._analysis.verdicts import Verdict
 from kgrad._core.structures import map_present, present_leaves
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
 
 # A term such as a cap is zero on most rows, so the data is also tried with this much noise.
-_NOISE = (0, 10, 1000)
+_NOISE = (0, 10, 1000, -1000)
 
 
 def term_kinds(

@@ -50,7 +50,7 @@ class Head(NamedTuple):
 
     #: One of these:
     #: - "softmax" or "sigmoid": that activation was seen to make it, from `logits`.
-    #: - "distribution": it sums to a constant, however that is computed.
+    #: - "distribution": its sum has no derivative, however it is computed.
     #: - "logits": a classifier's own logits. "scores": logits that the user asked for.
     #: - "plain": none of the above. "unknown": nothing could tell.
     kind: str = "unknown"

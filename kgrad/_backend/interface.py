@@ -188,6 +188,10 @@ class Backend(abc.ABC):
         """A context in which a missing derivative counts as zero, for the checker to find."""
         return contextlib.nullcontext()
 
+    def screening(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a value that would crash a device's kernel raises before it."""
+        return contextlib.nullcontext()
+
     def without_remat(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which `keras.remat(f)` is `f`, where it would hide the inside of `f`."""
         return contextlib.nullcontext()

@@ -14,8 +14,9 @@ from kgrad._backend.private_names import private
 Tensor = Any
 Result = TypeVar("Result")
 
-#: The attributes by which layers choose fused kernels, and the values that avoid those.
-UNFUSED = {"use_cudnn": False, "_flash_attention": False}
+CUDNN = "use_cudnn"
+#: A layer avoids its fused kernels if these attributes are `False`.
+UNFUSED = (CUDNN, "_flash_attention")
 #: The method by which `Layer.losses` gets the terms of the weights' regularizers.
 REGULARIZATION_LOSSES = "_get_regularization_losses"
 #: Where, on TensorFlow, a sigmoid or softmax leaves its argument for a cross-entropy to find.

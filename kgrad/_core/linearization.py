@@ -13,6 +13,7 @@ from kgrad._backend.missing import MissingDerivativeError, missing_derivative, p
 from kgrad._core.half import recovered_pull
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running, tracing
+from kgrad._core.plain_layers import first_order, inner_pass
 from kgrad._core.structures import (
     describe,
     float_positions,
@@ -71,7 +72,7 @@ class Linearization:
         for trace in running.traces:
             trace.has_derivatives = True
         earlier, vjp = pullbacks.count, native.vjp_apart if apart else native.vjp
-        with _refusing(lambda: pullbacks.order_since(earlier) + 1):
+        with _refusing(lambda: pullbacks.order_since(earlier) + 1), inner_pass():
             with tracing(orders=1, half=half, of_weights=bool(variables)) as self.trace:
                 self.outputs, self._pullback, extra = vjp(flat, self.inputs, variables)
             self._order = pullbacks.order_since(earlier) + 1
@@ -163,7 +164,7 @@ class Linearization:
             up if up is None else ops.cast(up, dtype_of(y))
             for up, y in zip(upstreams, self.outputs)
         ]
-        with _refusing(lambda: self._order):
+        with _refusing(lambda: self._order), first_order(False):  # A rule may make any pass.
             gradients = self._pullback(cast)
         pullbacks.note(self._order)
         self.connected = [gradient is not None for gradient in gradients]

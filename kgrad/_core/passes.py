@@ -63,6 +63,10 @@ class _Running(threading.local):
         self.rule_weights: dict[int, Any] = {}
         #: Whether the code that runs is known to draw no random number.
         self.draws_nothing = False
+        #: Whether the next pass is pulled back just once, and nothing differentiates that.
+        self.is_first_order = False
+        #: The layers that are running with their fused kernels, on the strength of that.
+        self.fused_layers: list[Any] = []
         #: Whether a model is being probed, at weights and rows that are not its own.
         self.probing = False
         #: How deep each rule has called itself.

@@ -12,6 +12,7 @@ from kgrad._backend.interface import Program
 from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running
+from kgrad._core.plain_layers import first_order
 from kgrad._core.state import run_program
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Structure
@@ -79,7 +80,8 @@ class Step(NamedTuple):
             *parts, values = tensors
             if native.compiles and not query.is_current():
                 query.analysis.cache.expire()  # This program is not what its key says.
-            with Scope(zip((variable for variable, _ in self.state), values)):
+            state = zip((variable for variable, _ in self.state), values)
+            with Scope(state), first_order(kernel.is_one_pass):
                 return kernel(query, Batch(*parts))
 
         arrays = [*self.batch[:-1], list(shared), [value for _, value in self.state]]

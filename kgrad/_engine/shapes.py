@@ -12,6 +12,7 @@ from keras import ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._core.lazy import lazy
 from kgrad._core.linearization import Linearization
+from kgrad._core.plain_layers import first_order
 from kgrad._core.structures import blank_like, distinct, floats_of, present_leaves
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import dtype_of, is_float
@@ -129,7 +130,8 @@ def measure_shapes(function: ModelFunction, x: Structure, of_weights: bool = Fal
         )
         activations.extend(math.prod(leaf.shape) for leaf in linearized.inputs)
 
-    read = function.analysis._replace(x=x).dry_run(examine)
+    with first_order():
+        read = function.analysis._replace(x=x).dry_run(examine)
     variables = distinct([*function.model.variables, *read])
     return Shapes(**found, activations=max(1, sum(activations) // rows), variables=variables)
 

@@ -28,7 +28,7 @@ from kgrad._core.calling import trains_in_fit
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import Tap
-from kgrad._core.plain_layers import unfused
+from kgrad._core.plain_layers import suitable_kernels
 from kgrad._core.protocols import Adds, SharesPass
 from kgrad._core.structures import floats_of, layout_of, present_leaves, to_tensors, widened
 from kgrad._core.taps import tapped
@@ -65,7 +65,7 @@ def total_loss(
     The outputs go through `edit` on their way to the loss.
     """
     sharing = model._sharing_pass() if isinstance(model, SharesPass) else contextlib.nullcontext()
-    with sharing, unfused(all_layers(model)):
+    with sharing, suitable_kernels(all_layers(model)):
         y_pred = edit(model(x, training=training and trains_in_fit(model)))
         return _compute_loss(model, x, y, y_pred, sample_weight, training)
 
@@ -213,7 +213,7 @@ class DataLoss:
             data = targets_for(function.model, x, *to_tensors(targets))
             return widened(function.run(x).outputs), None if self.owner is None else x, *data
 
-        return function.analysis.probe_function(losses, "the loss", arguments)
+        return function.analysis.probe_function(losses, "the loss", arguments, has_labels=True)
 
     def _own_loss(self, outputs: Structure) -> Tensor:
         """What `compute_loss` gives, without the regularizers and `add_loss` terms."""

@@ -26,7 +26,7 @@ from kgrad._core.calling import call_model
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.plain_layers import unfused, without_remat
+from kgrad._core.plain_layers import suitable_kernels, without_remat
 from kgrad._core.protocols import Adds
 from kgrad._core.structures import describe, floats_of, leaves_of, replace_leaves, widened
 from kgrad._core.taps import tapped
@@ -333,7 +333,10 @@ class ModelFunction(NamedTuple):
     def _plain_layers(self) -> Iterator[None]:
         layers = layer_tree.all_layers(self.model)
         looks_inside = self.wrt is not None or self.selection.logits
-        with unfused(layers), without_remat(layers) if looks_inside else contextlib.nullcontext():
+        with (
+            suitable_kernels(layers),
+            without_remat(layers) if looks_inside else contextlib.nullcontext(),
+        ):
             yield
 
 

@@ -94,20 +94,23 @@ class Target:
         if self.kind == "sum":
             if head.kind in ("softmax", "distribution"):
                 raise ValueError(
-                    "The outputs of a softmax always sum to 1, so that sum has no gradient. Pass "
-                    "a class index or 'predicted', or `logits=True`. Received: target='sum'"
+                    "The sum of this output has no gradient, as for the outputs of a softmax, "
+                    "which always sum to 1. Pass a class index or 'predicted', or `logits=True`. "
+                    "Received: target='sum'"
                 )
             return None
         if self.kind == "default" and head.kind in ("plain", "sigmoid", "logits"):
             return None
-        # A distribution may have a negative factor, and its largest class the lowest value.
-        predicted = _flag_largest(ops.abs(y) if head.kind == "distribution" else y, head.axis)
+        axes = tuple(range(1, len(y.shape))) if head.axis is None else head.axis
+        scores = y
+        if head.kind == "distribution":  # With a negative factor, the largest class is the lowest.
+            scores = ops.where(ops.all(y <= 0, axes, keepdims=True), -y, y)
+        predicted = _flag_largest(scores, head.axis)
         if self.kind == "default" and head.kind == "unknown":
             return ops.logical_or(predicted, ops.logical_not(_on_simplex(y)))
         if self.kind == "default" and head.total is not None:
             # Only a probe showed a distribution. So check each real row, and sum it if it is not
             # one.
-            axes = tuple(range(1, len(y.shape))) if head.axis is None else head.axis
             sums = ops.sum(ops.abs(at_least_float32(y)), axes, keepdims=True)
             return ops.logical_or(
                 predicted, ops.logical_or(sums < head.total[0], sums > head.total[1])

@@ -16,7 +16,7 @@ from kgrad._backend import Tensor
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.passes import running, tracing
-from kgrad._core.plain_layers import unfused
+from kgrad._core.plain_layers import suitable_kernels
 from kgrad._core.structures import describe, floats_of, is_list_of_numbers, leaf_names, match_leaves
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._core.types import Structure
@@ -62,7 +62,7 @@ class FunctionAtPoint:
         chain = functools.partial(DenseChain.of, model, x, None)
 
         def run(value: Structure) -> tuple[Structure, None]:
-            with unfused(layer_tree.all_layers(model)):
+            with suitable_kernels(layer_tree.all_layers(model)):
                 return without_detours(model, value), None
 
         def require_rows_apart(what: str) -> None:

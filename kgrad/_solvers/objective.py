@@ -8,6 +8,7 @@ from keras import ops
 
 from kgrad._backend import Tensor
 from kgrad._backend.interface import Program
+from kgrad._core.plain_layers import first_order
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.programs import program_for
@@ -92,7 +93,7 @@ class Objective:
         """In a kernel, `f(*inputs)` at the weights `flat`, and its gradients in them and `flat`."""
         parts = ops.split(flat, self.ends[:-1].tolist()) if len(self.ends) > 1 else [flat]
         values = [ops.cast(ops.reshape(p, w.shape), w.dtype) for p, w in zip(parts, self.weights)]
-        with isolated(zip(self.weights, values)):
+        with isolated(zip(self.weights, values)), first_order():
             run = WeightPass(
                 lambda *given: ([f(*given)], None),
                 self.weights,

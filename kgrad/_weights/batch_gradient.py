@@ -10,6 +10,7 @@ from keras import ops
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Tier
+from kgrad._core.plain_layers import first_order
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure
 from kgrad._data.arrays import narrowed
@@ -57,7 +58,8 @@ class BatchGradient:
             self.weights = sorted(weights, key=lambda weight: order.get(id(weight), len(order)))
             return [value], None
 
-        run = WeightPass(loss, weights, half=uses_dtype(model, "float16"), finds_detours=False)
+        with first_order():
+            run = WeightPass(loss, weights, half=uses_dtype(model, "float16"), finds_detours=False)
         pairs = list(zip(weights, run.pull([ops.ones_like(run.y[0])], is_last=True)))
         self.unreached = {id(weight) for weight, gradient in pairs if gradient is None}
         return [

@@ -14,6 +14,7 @@ from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import Until, Verdict, require_own_rows
 from kgrad._analysis.weight_uses import WeightUses, weight_uses
 from kgrad._backend import Tensor, native
+from kgrad._core.plain_layers import first_order
 from kgrad._core.state import isolated
 from kgrad._core.structures import replace_leaves, to_tensors, widened
 from kgrad._core.tensors import ramp
@@ -229,9 +230,10 @@ def _by_formula(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients
     if not owners:
         return {}
     calls = [call for call in uses.calls if call[0] in owners.values()]
-    found = formula_gradients(
-        query.model, uses._replace(calls=calls), lambda: _values(query, batch)
-    )
+    with first_order():
+        found = formula_gradients(
+            query.model, uses._replace(calls=calls), lambda: _values(query, batch)
+        )
     return {path: found[id(weights[path])] for path in owners}
 
 
@@ -244,7 +246,7 @@ def _vectorized(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients
     def of_row(tensors: list[Tensor]) -> list[Tensor]:
         row = Batch(*replace_leaves(per_row, given, tensors))
         with isolated():
-            found = _by_autodiff(query, row, paths, ops.ones((1,)))
+            found = _by_autodiff(query, row, paths, ops.ones((1,)), is_vectorized=True)
         reached[:] = found
         return list(found.values())
 
@@ -252,16 +254,19 @@ def _vectorized(query: Query, batch: Batch, paths: Paths) -> dict[str, Gradients
     return dict(zip(reached, map(Gradients.of, stacked)))
 
 
-def _by_autodiff(query: Query, batch: Batch, paths: Paths, shares: Tensor) -> dict[str, Tensor]:
+def _by_autodiff(
+    query: Query, batch: Batch, paths: Paths, shares: Tensor, is_vectorized: bool = False
+) -> dict[str, Tensor]:
     """For each weight that is reached, the sum of the rows' gradients times their `shares`."""
     if not paths:
         return {}
-    run = WeightPass(
-        lambda: ([_values(query, batch)], None),
-        [weights_by_path(query)[path] for path in paths],
-        half=uses_dtype(query.model, "float16"),
-        finds_detours=False,
-    )
+    with first_order(not is_vectorized):
+        run = WeightPass(
+            lambda: ([_values(query, batch)], None),
+            [weights_by_path(query)[path] for path in paths],
+            half=uses_dtype(query.model, "float16"),
+            finds_detours=False,
+        )
     pairs = zip(paths, run.pull([shares], is_last=True))
     return {path: widened(gradient) for path, gradient in pairs if gradient is not None}
 

@@ -11,12 +11,13 @@ from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_training import clear_losses
 from kgrad._core.calling import call_model, trains_in_fit
 from kgrad._core.passes import running
+from kgrad._core.plain_layers import first_order, suitable_kernels
 from kgrad._core.protocols import TakesSteps
 from kgrad._core.structures import describe
 from kgrad._core.tensors import shapes_agree
 from kgrad._core.types import Config, Structure
 from kgrad._operators.weight_pass import Losses, losses_and_gradients, one_loss, several_losses
-from kgrad._structure.layer_tree import lacks_weights, uses_dtype
+from kgrad._structure.layer_tree import all_layers, lacks_weights, uses_dtype
 from kgrad.trainers._optimizers import OptimizerGroup, Part, holders_of, optimizer_for, weights_of
 from kgrad.trainers._saving import Saved
 from kgrad.trainers._step import current, mean_over_replicas
@@ -199,14 +200,20 @@ class Trainer(Saved, TakesSteps):
             return values, aux, [list(zeros) for _ in values]
         # Only an optimizer that steps can lower its scale after an overflow.
         scale = _loss_scale(optimizer) if step.is_training else None
-        values, aux, gradients = losses_and_gradients(
-            f,
-            weights,
-            scale,
-            half=not step.is_training and uses_dtype(self, "float16"),
-            apart=apart,
-            finds_detours=step.is_first or not step.is_managed,
-        )
+
+        def losses() -> tuple[list[Tensor], Any]:
+            with suitable_kernels(all_layers(self)):
+                return f()
+
+        with first_order(step.is_managed and not apart):
+            values, aux, gradients = losses_and_gradients(
+                losses,
+                weights,
+                scale,
+                half=not step.is_training and uses_dtype(self, "float16"),
+                apart=apart,
+                finds_detours=step.is_first or not step.is_managed,
+            )
         means = [
             mean_over_replicas([value, *_scaled(each, weights, scale, -1)])
             for value, each in zip(values, gradients)

@@ -177,3 +177,44 @@ def test_a_frozen_matrix_that_merges_classes_keeps_a_distribution():
     merge.set_weights([np.repeat(np.eye(2), 2, axis=0)])
     best = to_numpy(model(X)).argmax(1)
     close(kgrad.gradient(model, X), to_numpy(native_jacobian(model, X, 2))[np.arange(11), best])
+
+
+@kgrad.custom_gradient
+def winner(z):
+    """One spike in each row, so the outputs add up to one. Their surrogate slopes do not cancel."""
+    return ops.one_hot(ops.argmax(z, -1), z.shape[-1]), lambda up: up / (1 + ops.abs(z)) ** 2
+
+
+@pytest.mark.parametrize("target", [None, "sum"])
+def test_spikes_that_sum_to_one_are_no_softmax(target):
+    net = mlp(3, 4)
+    slopes = 1 / (1 + np.abs(to_numpy(net(X)))) ** 2
+    expected = np.einsum("nk,nki->ni", slopes, mlp_derivatives(net, X)[0])
+    close(kgrad.gradient(Subclassed(net, winner), X, target=target), expected)
+
+
+def test_spikes_behind_ids_are_no_softmax():
+    table, ids = layers.Embedding(5, 3, name="table"), np.array([[1], [4], [2]])
+    model = Subclassed(table, lambda vectors: winner(vectors[:, 0]))
+    model(ids)
+    close(kgrad.gradient(model, ids, wrt="table"), 1 / (1 + np.abs(to_numpy(table(ids)))) ** 2)
+
+
+def test_a_one_hot_output_with_the_gradient_of_a_softmax_is_a_distribution():
+    def hard(z):
+        return ops.softmax(z) + ops.stop_gradient(winner(z) - ops.softmax(z))
+
+    net = mlp(3, 4)
+    close(kgrad.gradient(Subclassed(net, hard), X), predicted_gradient(net, X))
+
+
+def test_a_normalised_output_of_either_sign_is_a_distribution():
+    def centred(z):
+        return z - ops.mean(z, -1, keepdims=True) + 0.25
+
+    net = mlp(3, 4)
+    model, jacobian = Subclassed(net, centred), mlp_derivatives(net, X)[0]
+    best = jacobian[np.arange(11), to_numpy(net(X)).argmax(1)]
+    close(kgrad.gradient(model, X), best - jacobian.mean(1))
+    with pytest.raises(ValueError, match="has no gradient"):
+        kgrad.gradient(model, X, target="sum")

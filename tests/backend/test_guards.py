@@ -1,7 +1,5 @@
 """The guards for accelerators are engaged and restored. None of this needs one."""
 
-import threading
-
 import keras
 import pytest
 from keras import layers
@@ -10,7 +8,7 @@ import kgrad
 from kgrad._backend import native
 from kgrad._core.passes import running
 from tests.helpers.data import normal
-from tests.helpers.models import Applied
+from tests.helpers.models import Applied, Subclassed
 from tests.helpers.runtime import BACKEND, run_python
 
 X = normal(2, 3, 2)
@@ -26,24 +24,61 @@ def spied_on(read):
     return model, seen
 
 
+def fused(model):
+    return model.get_layer("lstm").use_cudnn, model.get_layer("attention")._flash_attention
+
+
+def step_of(wrap):
+    def step(model, x):
+        trainer = wrap(model)
+        trainer.compile("sgd", "mse", run_eagerly=True)
+        trainer.train_on_batch(x, x)
+
+    return step
+
+
+def inside_a_query(model, x):
+    outer = Subclassed(layers.Identity(), lambda v: kgrad.ops.gradient(lambda u: model(u), v))
+    outer.inner = model
+    kgrad.gradient(outer, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "ask",
+    [
+        kgrad.jacobian,
+        lambda model, x: kgrad.hvp(model, x, x),
+        kgrad.ops.gradient,
+        kgrad.GradientPenalty(1.0),
+        lambda model, x: kgrad.Derivatives(model)(x),
+        inside_a_query,
+        step_of(kgrad.MultiTask),
+        step_of(lambda net: kgrad.SharpnessAware(kgrad.Regularized(net, kgrad.GradientPenalty(1)))),
+    ],
+)
+def test_fused_kernels_are_off_in_a_pass_that_they_cannot_serve(ask):
+    model, seen = spied_on(fused)
+    before = fused(model)
+    ask(model, X)
+    assert seen[-1] == (False, False) != before == fused(model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "ask",
     [
         kgrad.gradient,
-        kgrad.ops.gradient,
-        kgrad.GradientPenalty(1.0),
-        lambda model, x: kgrad.Derivatives(model)(x),
+        lambda model, x: kgrad.loss_gradient(model, x, x, loss="mse"),
+        lambda model, x: kgrad.smoothgrad(model, x, target=0),
+        step_of(kgrad.ModelTrainer),
+        step_of(kgrad.SharpnessAware),
     ],
 )
-def test_fused_kernels_are_off_in_a_pass_and_only_there(ask):
-    def read(model):
-        return model.get_layer("lstm").use_cudnn, model.get_layer("attention")._flash_attention
-
-    model, seen = spied_on(read)
-    before = read(model)
+def test_a_first_derivative_keeps_the_fused_kernels(ask):
+    model, seen = spied_on(fused)
     ask(model, X)
-    assert seen[-1] == (False, False) != before == read(model)
+    assert seen[-1] == fused(model) == ("auto", None)
 
 
 def allows_tf32():
@@ -115,30 +150,6 @@ def test_the_generator_of_every_device_is_frozen(name, monkeypatch):
     with replay():
         assert state[-1] == 1
     assert state[-1] == 2
-
-
-@pytest.mark.skipif(BACKEND != "torch", reason="Only torch has this process-wide flag")
-def test_threads_do_not_race_over_fused_attention():
-    import torch
-
-    inside, leave, overlapped = threading.Event(), threading.Event(), []
-
-    def waiting(x):
-        inside.set()
-        overlapped.append(leave.wait(30))
-        return x * 1
-
-    def outlasting(x):
-        leave.set()
-        thread.join()
-        assert not torch.backends.cuda.flash_sdp_enabled()
-        return x * 1
-
-    thread = threading.Thread(target=kgrad.ops.gradient, args=(waiting, X))
-    thread.start()
-    inside.wait(30)
-    kgrad.ops.gradient(outlasting, X)
-    assert overlapped == [True] and torch.backends.cuda.flash_sdp_enabled()
 
 
 MOVED = """

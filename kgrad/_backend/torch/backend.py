@@ -28,6 +28,7 @@ from kgrad._backend.interface import (
 from kgrad._backend.keras_scopes import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.torch import corrections, dataflow, identity, randomness
+from kgrad._backend.torch.screening import screening
 
 _thread = threading.local()
 
@@ -143,6 +144,9 @@ class TorchBackend(Backend):
     def read(self, variable: keras.Variable) -> Tensor:
         # A forward pass may assign its state in place.
         return variable.value if variable.trainable else variable.value.clone()
+
+    def screening(self) -> contextlib.AbstractContextManager[Any]:
+        return screening()()
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         return shared("tf32", _without_tf32)

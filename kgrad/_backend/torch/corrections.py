@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from kgrad._backend import forms
@@ -23,13 +22,13 @@ from kgrad._backend.interface import Tensor
 from kgrad._backend.missing import missing_derivative
 from kgrad._backend.patches import Patches, Table
 from kgrad._backend.private_names import private
-from kgrad._backend.shared_setting import replaced, shared
+from kgrad._backend.shared_setting import replaced
+from kgrad._backend.torch.attention import AnyOrder, attend
 from kgrad._backend.torch.foreign_rules import followed
 from kgrad._backend.torch.identity import Identity, PlainIdentity, attach, limited
 
-# Keras masks a score by adding a number below this one, beside which the score is lost.
-_MASKED = -1e30
 _LN2 = math.log(2)
+_OWN_FUNCTIONS = (Identity, PlainIdentity, AnyOrder)
 
 
 class _Thread(threading.local):
@@ -40,12 +39,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _attention(original: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A query that may attend to nothing has no effect, but torch would give it a gradient."""
-    mask = kwargs.get("attn_mask")
-    if mask is not None and mask.is_floating_point():
-        query = torch.where(mask.amax(-1, keepdim=True).double() < _MASKED, 0, query)
-    return original(query, *args, **kwargs)
+def _attention(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return attend(original, *args, **kwargs, is_repeated=_thread.is_repeated)
 
 
 def _bincount(original: Any, ids: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
@@ -156,7 +151,7 @@ def _scatter_reduce(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tens
 
 
 def _apply(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
-    is_foreign = issubclass(kind, torch.autograd.Function) and kind not in (Identity, PlainIdentity)
+    is_foreign = issubclass(kind, torch.autograd.Function) and kind not in _OWN_FUNCTIONS
     if is_foreign and _thread.is_repeated and torch.is_grad_enabled():
         return followed(original, kind, *args, **kwargs)
     return original(kind, *args, **kwargs)
@@ -183,6 +178,8 @@ _OF_ANY_ORDER: dict[tuple[Any, str], Callable[..., Any]] = {
 #: These go through a mode, which sees operators too but slows every op. A first derivative alone
 #: does without it, and keeps torch's fused kernels.
 _OF_HIGHER_ORDERS: dict[Any, Callable[..., Any]] = {
+    # Code that has imported this one by name gets past its patch.
+    functional.scaled_dot_product_attention: _attention,
     functional.layer_norm: _layer_norm,
     **dict.fromkeys((functional.batch_norm, functional.instance_norm), _batch_norm),
     functional.gelu: _gelu,
@@ -218,8 +215,6 @@ def corrected(is_repeated: bool) -> Iterator[None]:
     needs_mode = is_repeated and not any(isinstance(m, _HigherOrders) for m in private(*modes)())
     with (
         replaced(_thread, "is_repeated", is_repeated),
-        # The fused attention kernels have no second derivative.
-        shared("attention", lambda: sdpa_kernel(SDPBackend.MATH)),
         _patches.applied(),
         _following_rules.applied() if is_repeated else contextlib.nullcontext(),
         _HigherOrders() if needs_mode else contextlib.nullcontext(),

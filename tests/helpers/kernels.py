@@ -1,0 +1,32 @@
+"""See which of torch's kernels reject the values that they are given."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+
+class RejectedValues(TorchDispatchMode):
+    """Adds to `found` each op that raises, unless the host could see the fault on any device."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+        try:
+            return op(*args, **(kwargs or {}))
+        except torch.linalg.LinAlgError:
+            raise  # A solver reports this to the host.
+        except (IndexError, RuntimeError) as error:
+            if _accepts_zeros(op, args, kwargs or {}):
+                self.found.append(f"{op}: {error}")
+            raise
+
+
+def _accepts_zeros(op, args, kwargs):
+    """If so, the fault was in the values, and not in the shapes or the dtypes."""
+    try:
+        op(*tree_map_only(torch.Tensor, torch.zeros_like, args), **kwargs)
+    except (IndexError, RuntimeError):
+        return False
+    return True
