@@ -17,7 +17,7 @@ from keras import ops, tree
 
 from kgrad._analysis.samples import PROBE_ROWS
 from kgrad._analysis.verdicts import Until
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor, devices, native
 from kgrad._backend.keras_scopes import stored_value
 from kgrad._core.structures import map_present, present_leaves
 from kgrad._core.tensors import is_float, kind_of
@@ -142,7 +142,7 @@ def _random_value(variable: keras.Variable, number: int, random: np.random.Gener
         values *= random.choice([-1, 1], len(values)) * (1.8 / fan_in**0.5 if fan_in > 1 else 1)
     else:
         values /= fan_in
-    return ops.convert_to_tensor(np.resize(values, shape), variable.dtype)
+    return devices.placed_like(np.resize(values, shape), variable)
 
 
 def _watched(rows: int, number: int) -> np.ndarray:

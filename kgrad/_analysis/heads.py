@@ -19,6 +19,7 @@ from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import outside_any_trace
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import get_mask, with_mask
+from kgrad._core.plain_layers import first_order, without_cudnn
 from kgrad._core.structures import widened
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import at_least_float32, ramp
@@ -97,7 +98,8 @@ def _output_and_slopes(analysis: Analysis, position: int, x: Structure) -> tuple
         with tapped([call_tap(table, shifted) for table in tables]):
             return _output_alone(analysis, position, point[0])
 
-    linearized = Linearization(output, [x, ops.zeros((), "float32")])
+    with first_order(), without_cudnn(all_layers(analysis.model)):
+        linearized = Linearization(output, [x, ops.zeros((), "float32")])
     y = linearized.y
     upstreams = [ramp(y)] + [
         ops.ones_like(y) * scale * (2 + ramp(ops.sum(y, _summed(y, axis), keepdims=True)))

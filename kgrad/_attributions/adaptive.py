@@ -1,6 +1,7 @@
 """Integrated gradients with `steps="auto"`: the points that the rows ask for, in full batches."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,13 +11,21 @@ from keras import tree
 
 from kgrad._attributions.paths import MAX_HELD, Path
 from kgrad._attributions.sampling import Neighbourhood
-from kgrad._attributions.text import SHORTEST, cut, trimmed_length, trims_padding, used_length
+from kgrad._attributions.text import (
+    SHORTEST,
+    TokenLog,
+    cut,
+    trimmed_length,
+    trims_padding,
+    used_length,
+)
 from kgrad._core.structures import map_present
 from kgrad._core.types import Structure
 from kgrad._data.rows import join_rows, padded_to, resize_rows
-from kgrad._engine.loop import Kernel, Step
+from kgrad._engine.loop import Argument, Kernel, Step, steps_of
 from kgrad._engine.memory import MAX_ROWS, rows_within_budget
 from kgrad._engine.query import Batch, Query
+from kgrad._engine.scheduling import outcomes
 from kgrad._engine.shapes import Shapes
 from kgrad._structure.layer_tree import half_dtype
 
@@ -39,14 +48,22 @@ class Integrals(NamedTuple):
     is_inexact: np.ndarray
 
 
-def rows_at_once(query: Query, shapes: Shapes) -> int:
-    if not query.is_free:
-        return query.capacity()
-    return max(1, min(MAX_ROWS, _HELD_NUMBERS // (MAX_HELD * shapes.point_size)))
+def to_tolerance(
+    query: Query, shapes: Shapes, start: Argument, is_data: bool, tolerance: float, log: TokenLog
+) -> Iterator[Integrals]:
+    """For each batch. `is_data` says whether the baseline `start` is a model input."""
+    held = max(1, min(MAX_ROWS, _HELD_NUMBERS // (MAX_HELD * shapes.point_size)))
+    batches = steps_of(
+        query, None, held if query.is_free else query.capacity(), start, edit=log.note
+    )
+    found = outcomes(
+        (step._replace(copies=_POINTS_PER_ROW) for step in batches),
+        lambda step: functools.partial(_of_batch, step, is_data, tolerance),
+    )
+    return (integrals for _, integrals in found)
 
 
-def integrate_to_tolerance(step: Step, is_data: bool, tolerance: float) -> Integrals:
-    """`is_data` says whether the batch's baseline is a model input."""
+def _of_batch(step: Step, is_data: bool, tolerance: float) -> Integrals:
     groups = list(_groups(step))
     found = join_rows([_integrate(group, is_data, tolerance, step) for _, group in groups])
     order = np.argsort(np.concatenate([rows for rows, _ in groups]))
@@ -109,7 +126,7 @@ def _batch_size(step: Step, shapes: Shapes) -> int:
         return step.padded_rows
     capacity = rows_within_budget(shapes.activations, shapes.weights)
     # These are the powers of four, so that calls with other numbers of rows share programs.
-    wanted = _POINTS_PER_ROW * 4 ** ((step.rows.bit_length() - 1) // 2)
+    wanted = step.copies * 4 ** ((step.rows.bit_length() - 1) // 2)
     return step.query.batching.batch_size or min(capacity, wanted)
 
 

@@ -1,6 +1,7 @@
 """Grad-CAM (Selvaraju and others, 2017)."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,6 +23,7 @@ from kgrad._engine.preparing import read_data
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
+from kgrad._engine.scheduling import outcomes
 from kgrad._function.model_function import ForwardPass, ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._function.targets import Target, class_of
@@ -72,15 +74,16 @@ def grad_cam(
     query, features = prepare_grad_cam(Question(model, selection, batching), x)
     kernel, log = Kernel(_coarse_maps, (features,), is_one_pass=True), TokenLog(query)
 
-    def over_input(step: Step) -> Structure:
-        maps, classes = step.run(kernel)
+    def over_input(step: Step, found: Structure) -> Structure:
+        maps, classes = found
         for axis, matrix in enumerate(
             resizers(query.model, maps, features.size_in(step.batch.x)), 1
         ):
             maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ matrix.astype(maps.dtype), -1, axis)
         return maps, classes
 
-    maps = map(over_input, steps_of(query, kernel, query.capacity(), edit=log.note))
+    batches = steps_of(query, kernel, query.capacity(), edit=log.note)
+    maps = itertools.starmap(over_input, outcomes(batches, lambda step: step.start(kernel)))
     size = math.prod(features.size_in(query.source.first))
     values, classes = collect(query, "Grad-CAM map", maps, size)
     return Attribution(

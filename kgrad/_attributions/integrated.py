@@ -11,13 +11,16 @@ from keras import ops, tree
 from kgrad._analysis.cache import remembered
 from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import require_own_rows
-from kgrad._attributions.adaptive import Integrals, integrate_to_tolerance, rows_at_once
+from kgrad._attributions.adaptive import (
+    Integrals,
+    to_tolerance,
+)
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.baselines import baseline_of
 from kgrad._attributions.explaining import prepare_explanation
 from kgrad._attributions.paths import MAX_POINTS
 from kgrad._attributions.quadrature import gauss_legendre
-from kgrad._attributions.sampling import Neighbourhood, Sampling, group_sizes
+from kgrad._attributions.sampling import Neighbourhood, Sampling
 from kgrad._attributions.text import TokenLog, trimmed, trims_padding
 from kgrad._backend import Tensor
 from kgrad._core.linearization import Linearization
@@ -25,7 +28,7 @@ from kgrad._core.tensors import sum_rows
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._data.rows import padded_to
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Argument, Kernel, steps_of
+from kgrad._engine.loop import Argument, Kernel, Step
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
@@ -94,9 +97,7 @@ def integrated_gradients(
     (start, is_data), log = baseline_of(query, baseline, baseline_input), TokenLog(query)
     found: Iterator[Integrals]
     if count is None:
-        rows = rows_at_once(query, _typical_shapes(query))
-        batches = steps_of(query, None, rows, start, edit=log.note)
-        found = (integrate_to_tolerance(step, is_data, tolerance) for step in batches)
+        found = to_tolerance(query, _typical_shapes(query), start, is_data, tolerance, log)
         problem = (
             f"are not within `tolerance` at the limit of {MAX_POINTS} points; see `.delta`. "
             "Raise `tolerance` if the path is very rough, or if the target is about the same at "
@@ -132,14 +133,17 @@ def _typical_shapes(query: Query) -> Shapes:
 def _at_fixed_points(
     query: Query, steps: int, start: Argument, is_data: bool, log: TokenLog
 ) -> Iterator[Integrals]:
-    trims, (rows, group) = trims_padding(query), group_sizes(query, steps, _typical_shapes(query))
-    # The last group is filled up with points of no weight.
-    alphas, weights = gauss_legendre(steps)
-    spare, dtype = -steps % group, query.dtype
-    alphas = np.pad(alphas, (0, spare), "edge").astype(dtype).reshape(-1, group)
-    weights = np.pad(weights, (0, spare)).astype(dtype).reshape(-1, group)
+    trims, shapes, (alphas, weights) = (
+        trims_padding(query),
+        _typical_shapes(query),
+        gauss_legendre(steps),
+    )
     kernels = Kernel(_at_ends, (is_data,)), Kernel(_along_path, (is_data,))
-    sampling = Sampling(*kernels, is_one_group=group == steps, skips_affine=True)
+
+    def groups_of(step: Step) -> Iterator[tuple[np.ndarray, ...]]:
+        spare = 0, -steps % step.copies  # The last group is filled up with points of no weight.
+        padded = np.pad(alphas, spare, "edge"), np.pad(weights, spare)
+        return zip(*(each.astype(query.dtype).reshape(-1, step.copies) for each in padded))
 
     def edit(batch: Batch) -> Batch:
         batch = log.note(batch)
@@ -148,8 +152,9 @@ def _at_fixed_points(
         x, argument = trimmed((batch.x, batch.argument), batch.x["padding_mask"])
         return batch._replace(x=x, argument=argument)
 
-    for step in steps_of(query, sampling.kernel, rows, start, width=steps, edit=edit):
-        (end, begin, classes), (shares, totals) = sampling.run(step, zip(alphas, weights))
+    sampling = Sampling(*kernels, skips_affine=True)
+    found = sampling.over_data(query, steps, shapes, groups_of, argument=start, edit=edit)
+    for step, ((end, begin, classes), (shares, totals)) in found:
         delta = totals[0] - (end - begin)
         # The change of the target is a poor scale for the error if the attributions cancel, or if
         # the target itself is large.

@@ -1,38 +1,43 @@
 """Weighted means of the gradient over many points per row, in groups that fit in memory."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from keras import ops, tree
 
 from kgrad._attributions.padding import Padding
-from kgrad._backend import Tensor
+from kgrad._backend import Tensor, devices
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
 from kgrad._core.taps import tapped
 from kgrad._core.tensors import as_matrix, at_least_float32, tile_rows
 from kgrad._core.types import Structure
 from kgrad._data.rows import resize_rows
-from kgrad._engine.loop import Kernel, Step
+from kgrad._engine.loop import Kernel, Step, steps_of
 from kgrad._engine.memory import rows_within_budget
 from kgrad._engine.query import Batch, Query
+from kgrad._engine.scheduling import ahead, outcomes
 from kgrad._engine.shapes import Shapes
 from kgrad._function.model_function import ForwardPass
 from kgrad._function.targets import class_of
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._structure.layer_tree import uses_dtype
 
+#: Gives the arrays of each group of a step's points. A group has `step.copies` of them.
+Groups = Callable[[Step], Iterable[Sequence[np.ndarray]]]
 
-def group_sizes(query: Query, points_per_row: int, shapes: Shapes) -> tuple[int, int]:
+
+def _group_sizes(query: Query, points_per_row: int, shapes: Shapes) -> tuple[int, int]:
     """How many rows, and how many points of each, go into one batch."""
     capacity = query.batching.batch_size or rows_within_budget(shapes.activations, shapes.weights)
     if not query.is_free:
         return capacity, 1
-    groups = -(-points_per_row // capacity)
+    count = devices.count()  # Devices share rows, so each must have room for a whole group.
+    groups = -(-points_per_row // max(1, capacity // count))
     group = -(-points_per_row // groups)
-    return max(1, capacity // group), group
+    return max(count, capacity // group), group
 
 
 class Sampling(NamedTuple):
@@ -42,25 +47,31 @@ class Sampling(NamedTuple):
     at_data: Kernel
     #: Also takes the arrays of one group of points. Its results are summed over the groups.
     at_points: Kernel
-    #: Whether all of a row's points fit in one group, so that one program does everything.
-    is_one_group: bool
     skips_affine: bool = False
 
-    @property
-    def kernel(self) -> Kernel:
-        """The kernel that does most of the work."""
-        return Kernel(_at_both if self.is_one_group else _at_points, (self,), is_one_pass=True)
+    def over_data(
+        self, query: Query, points: int, shapes: Shapes, groups_of: Groups, **options: Any
+    ) -> Iterator[tuple[Step, tuple[Structure, Structure]]]:
+        """Each batch with the results of both kernels. The `options` are those of `steps_of`."""
+        rows, copies = _group_sizes(query, points, shapes)
+        both, at_points = (Kernel(f, (self,), is_one_pass=True) for f in (_at_both, _at_points))
 
-    def run(
-        self, step: Step, groups: Iterable[Sequence[np.ndarray]]
-    ) -> tuple[Structure, Structure]:
-        if self.is_one_group:
-            (group,) = groups
-            return step.run(self.kernel, *group)
-        found, chosen = step.run(Kernel(_at_data, (self,), is_one_pass=True))
-        chosen = resize_rows(chosen, step.padded_rows)
-        parts = (step.run(self.kernel, chosen, *group) for group in groups)
-        return found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
+        def in_groups(step: Step) -> tuple[Structure, Structure]:
+            found, chosen = step.run(Kernel(_at_data, (self,), is_one_pass=True))
+            chosen = resize_rows(chosen, step.padded_rows)
+            started = (step.start(at_points, chosen, *group) for group in groups_of(step))
+            parts = (fetch() for fetch in ahead(started))
+            return found, functools.reduce(functools.partial(tree.map_structure, np.add), parts)
+
+        def start(step: Step) -> Callable[[], tuple[Structure, Structure]]:
+            if step.copies < points:
+                return functools.partial(in_groups, step)
+            (group,) = groups_of(step)
+            return step.start(both, *group)
+
+        kernel = both if copies == points else at_points
+        batches = steps_of(query, kernel, rows, width=points, **options)
+        return outcomes((step._replace(copies=copies) for step in batches), start)
 
 
 def _at_both(query: Query, batch: Batch, sampling: Sampling) -> Structure:

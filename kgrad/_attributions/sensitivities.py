@@ -21,6 +21,7 @@ from kgrad._engine.loop import Kernel, steps_of
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import count_non_finite_rows, warn_non_finite
+from kgrad._engine.scheduling import outcomes
 from kgrad._function.selection import Selection
 from kgrad._operators.table import derive
 
@@ -116,13 +117,14 @@ def sensitivity(
 
     kernel = Kernel(_gradient_and_point, is_one_pass=True)
     sums, origin, rows, bad_rows = np.zeros((4, len(names))), None, 0, 0
-    for step in steps_of(query, kernel, query.capacity()):
+    batches = steps_of(query, kernel, query.capacity())
+    for step, found in outcomes(batches, lambda each: each.start(kernel)):
         if query.shapes_of(step.batch.x).point_specs != query.shapes.point_specs:
             raise ValueError(
                 "`sensitivity` needs the same features in every row, but the batches of `x` differ "
                 f"in shape. Pad them alike. Received a batch of {describe(step.batch.x)}"
             )
-        gradient, point = (array.astype("float64") for array in step.run(kernel))
+        gradient, point = (array.astype("float64") for array in found)
         # Measured from the first row, the sum of squares keeps its precision.
         origin = point[0].copy() if origin is None else origin
         point -= origin

@@ -8,13 +8,13 @@ from keras import ops
 
 from kgrad._attributions.attribution import Attribution
 from kgrad._attributions.explaining import prepare_explanation
-from kgrad._attributions.sampling import Neighbourhood, Sampling, group_sizes
+from kgrad._attributions.sampling import Neighbourhood, Sampling
 from kgrad._attributions.text import TokenLog
 from kgrad._backend import Tensor
 from kgrad._core.tensors import as_matrix, split_axis
 from kgrad._core.types import Data, TargetLike, Wrt
 from kgrad._engine.features import check_id_columns
-from kgrad._engine.loop import Kernel, Step, steps_of
+from kgrad._engine.loop import Kernel, Step
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
 from kgrad._function.selection import Selection
@@ -62,27 +62,24 @@ def smoothgrad(
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, steps, jit_compile)
     query = prepare_explanation(Question(model, selection, batching), x)
-    (rows, group), dtype, log = (
-        group_sizes(query, samples, query.shapes),
-        query.dtype,
-        TokenLog(query),
-    )
+    dtype, log = query.dtype, TokenLog(query)
     entropy = np.random.randint(2**31) if seed is None else require_count("seed", seed, minimum=0)
 
     def draws_for(step: Step) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         # A generator for each row, so that its noise is the same however the rows are batched.
-        sources = [np.random.default_rng([entropy, step.start + row]) for row in range(step.rows)]
-        size = query.shapes_of(step.batch.x).point_size
+        sources = [
+            np.random.default_rng([entropy, step.first_row + row]) for row in range(step.rows)
+        ]
+        size, group = query.shapes_of(step.batch.x).point_size, step.copies
         for done in range(0, samples, group):
             draws = np.zeros((group, step.padded_rows, size), dtype)
             for row, source in enumerate(sources):
                 draws[:, row] = noise * source.standard_normal((group, size), "float32")
             yield draws, (np.arange(done, done + group) < samples).astype(dtype) / samples
 
-    sampling = Sampling(Kernel(_explained_class), Kernel(_at_noisy_points), group == samples)
-    batches = steps_of(query, sampling.kernel, rows, width=samples, edit=log.note)
-    found = (sampling.run(step, draws_for(step)) for step in batches)
-    results = ((query.like_point(means), classes) for classes, means in found)
+    sampling = Sampling(Kernel(_explained_class), Kernel(_at_noisy_points))
+    found = sampling.over_data(query, samples, query.shapes, draws_for, edit=log.note)
+    results = ((query.like_point(means), classes) for _, (classes, means) in found)
     name = "smoothed gradient" if noise else "gradient"
     values, classes = collect(query, name, results, query.shapes.point_size)
     check_id_columns(query, values)

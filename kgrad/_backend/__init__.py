@@ -1,13 +1,17 @@
-"""The few primitives that differ between frameworks. `native` and `steps` are the active ones."""
+"""The few primitives that differ between frameworks.
+
+`native`, `steps` and `devices` are those of the active one.
+"""
 
 import importlib
 
 import keras
 
+from kgrad._backend.hardware import Devices
 from kgrad._backend.interface import Backend, Tensor
 from kgrad._backend.stepping import Stepping
 
-__all__ = ["NAME", "Tensor", "native", "steps"]
+__all__ = ["NAME", "Tensor", "devices", "native", "steps"]
 
 NAME: str = keras.config.backend()
 if NAME not in ("tensorflow", "jax", "torch"):
@@ -18,3 +22,4 @@ if NAME not in ("tensorflow", "jax", "torch"):
 
 native: Backend = importlib.import_module(f"kgrad._backend.{NAME}.backend").BACKEND
 steps: Stepping = importlib.import_module(f"kgrad._backend.{NAME}.stepping").STEPPING
+devices: Devices = importlib.import_module(f"kgrad._backend.{NAME}.hardware").DEVICES

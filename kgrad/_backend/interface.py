@@ -117,6 +117,10 @@ class Backend(abc.ABC):
     ) -> tuple[list[Any], tuple[Any, ...]]:
         """Return the batches in a call of `train_function`, and arguments that replay them."""
 
+    def past_kernels(self, run: Callable[[], Any]) -> Any:
+        """`run()`, in which a kernel without a derivative fails only once that is needed."""
+        return run()
+
     def last_pull(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose first pullback is the last of its pass, and may free what that kept."""
         return contextlib.nullcontext()
@@ -132,10 +136,6 @@ class Backend(abc.ABC):
     def is_recorded(self, tensor: Tensor) -> bool:
         """Whether a gradient may be asked of it. Compiled code drops one that is not."""
         return True
-
-    def batch_budget(self) -> int:
-        """How many numbers one batch's forward pass should hold, for speed and bounded memory."""
-        return 2**25
 
     def has_float64(self) -> bool:
         """Whether the framework's tensors can hold float64."""
@@ -212,8 +212,11 @@ class Backend(abc.ABC):
         """
         return None
 
-    def read(self, variable: keras.Variable) -> Tensor:
-        """The variable's present value as a tensor that a later assignment leaves alone."""
+    def read(self, variable: keras.Variable, is_constant: bool = False) -> Tensor:
+        """The variable's present value as a tensor that a later assignment leaves alone.
+
+        If it `is_constant`, no pass assigns it.
+        """
         return variable.value
 
     def finish_first(self, tensor: Tensor) -> Tensor:

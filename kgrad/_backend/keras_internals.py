@@ -73,6 +73,11 @@ def own_weights(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Va
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
+def made_trainable(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights of it and its sublayers that were created trainable, frozen or not."""
+    return [weight for each in layer._flatten_layers() for weight in each._trainable_variables]
+
+
 def own_metrics(model: keras.Model) -> list[keras.Metric]:
     """The metrics that the model holds as attributes, without those that `compile` made."""
     return list(model._metrics)

@@ -23,14 +23,18 @@ def first_order(holds: bool = True) -> contextlib.AbstractContextManager[None]:
     return replaced(running, "is_first_order", holds and not _is_nested())
 
 
+def without_cudnn(layers: Iterable[keras.Layer]) -> contextlib.ExitStack:
+    """For a pass that is pulled back several times, which fused attention allows."""
+    return _changed((layer, CUDNN, False) for layer in layers if CUDNN in vars(layer))
+
+
 def suitable_kernels(layers: Iterable[keras.Layer]) -> contextlib.ExitStack:
     """A context for running these layers, with their fused kernels if the open pass allows it."""
     if not running.is_first_order:
         return unfused(layers)
     fused = [layer for layer in layers if not vars(layer).keys().isdisjoint(UNFUSED)]
-    # In float16 a pass is pulled back at several scales, which only attention allows.
-    is_scaled = any(trace.half for trace in running.traces)
-    stack = _changed((layer, CUDNN, False) for layer in fused if is_scaled and CUDNN in vars(layer))
+    # In float16 a pass is pulled back at several scales.
+    stack = without_cudnn(fused if any(trace.half for trace in running.traces) else ())
     stack.enter_context(replaced(running, "fused_layers", [*running.fused_layers, *fused]))
     return stack
 

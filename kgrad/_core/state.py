@@ -1,13 +1,14 @@
 """Run a model while leaving its state as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor, devices, native
 from kgrad._backend.interface import Program
+from kgrad._backend.keras_internals import made_trainable
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.passes import running
 from kgrad._core.structures import leaves_of, map_present, replace_leaves
@@ -36,7 +37,21 @@ def isolated(
 
 def present_state(model: keras.Layer) -> list[tuple[keras.Variable, Tensor]]:
     """Copies of the model's state, for a pass that is pulled back after the originals change."""
-    return [(variable, native.read(variable)) for variable in model.non_trainable_variables]
+    return present_values(model.non_trainable_variables, model)
+
+
+def present_values(
+    variables: Iterable[keras.Variable], owner: keras.Layer | None, assigned: Container[int] = ()
+) -> list[tuple[keras.Variable, Tensor]]:
+    """Values that a later assignment leaves alone.
+
+    The frozen weights of `owner` may be large, and are copied only if their ids are `assigned`.
+    """
+    weights = set() if owner is None else set(map(id, made_trainable(owner)))
+    return [
+        (v, native.read(v, is_constant=id(v) in weights and id(v) not in assigned))
+        for v in variables
+    ]
 
 
 def run_program(
@@ -46,6 +61,16 @@ def run_program(
     arrays: Structure,
 ) -> Structure:
     """`function(arrays)` through `program`. Nested arrays go in and come out; no state changes."""
+    return start_program(program, function, variables, arrays)()
+
+
+def start_program(
+    program: Program,
+    function: Callable[[Structure], Structure],
+    variables: Sequence[keras.Variable],
+    arrays: Structure,
+) -> Callable[[], Structure]:
+    """The same without waiting for the device. It returns a function that fetches the result."""
     leaves = leaves_of(arrays)
     given = [position for position, leaf in enumerate(leaves) if leaf is not None]
 
@@ -55,4 +80,5 @@ def run_program(
 
     with native.reading(variables):
         result = program(of_leaves, variables, [leaves[position] for position in given])
-        return map_present(native.to_numpy, result)
+        copies = map_present(lambda tensor: devices.start_copy(tensor, native.to_numpy), result)
+    return lambda: map_present(lambda finish: finish(), copies)

@@ -1,5 +1,6 @@
 """The one loop that takes a query's batches through compiled programs."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -7,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import numpy as np
 
-from kgrad._backend import Tensor, native
+from kgrad._backend import Tensor, devices, native
 from kgrad._backend.interface import Program
 from kgrad._backend.keras_scopes import Scope
 from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running
 from kgrad._core.plain_layers import first_order
-from kgrad._core.state import run_program
+from kgrad._core.state import start_program
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Structure
 from kgrad._data.arrays import narrowed
@@ -52,12 +53,16 @@ class Step(NamedTuple):
     query: Query
     batch: Batch
     #: The number of its first row.
-    start: int
+    first_row: int
     #: The number of real rows. After them the batch may be padded.
     rows: int
     state: State = ()
     #: For the first, how many batches its query is known to have.
     batches: int = 1
+    #: How many points of each row a method evaluates side by side.
+    copies: int = 1
+    #: Which of the devices runs it, if they do not share each batch.
+    device: int = 0
 
     @property
     def padded_rows(self) -> int:
@@ -68,12 +73,15 @@ class Step(NamedTuple):
         return (np.arange(self.padded_rows) < self.rows).astype(self.query.dtype)
 
     def run(self, kernel: Kernel, *shared: np.ndarray | None) -> Structure:
-        """The result of a kernel that gives a value for each row, without the padding."""
-        result = self.run_whole(kernel, *shared)
-        return result if self.padded_rows == self.rows else slice_rows(result, 0, self.rows)
+        return self.start(kernel, *shared)()
 
-    def run_whole(self, kernel: Kernel, *shared: np.ndarray | None) -> Structure:
-        """The kernel's result as it is. The kernel finds `shared` in its batch."""
+    def start(self, kernel: Kernel, *shared: np.ndarray | None) -> Callable[[], Structure]:
+        """For a kernel that gives a value for each row. Its result comes without the padding."""
+        fetch = self.start_whole(kernel, *shared)
+        return fetch if self.padded_rows == self.rows else lambda: slice_rows(fetch(), 0, self.rows)
+
+    def start_whole(self, kernel: Kernel, *shared: np.ndarray | None) -> Callable[[], Structure]:
+        """Start the kernel, with `shared` in its batch. Return what fetches its whole result."""
         query = self.query
 
         def compute(tensors: Structure) -> Structure:
@@ -84,11 +92,13 @@ class Step(NamedTuple):
             with Scope(state), first_order(kernel.is_one_pass):
                 return kernel(query, Batch(*parts))
 
-        arrays = [*self.batch[:-1], list(shared), [value for _, value in self.state]]
-        with replaced(running, "draws_nothing", query.is_stock):
-            result = run_program(self._program(kernel), compute, query.shapes.variables, arrays)
+        variables = query.shapes.variables
+        by_row = devices.spread(list(self.batch[:-1]), variables)
+        arrays = [*by_row, list(shared), [value for _, value in self.state]]
+        with replaced(running, "draws_nothing", query.is_stock), devices.placing(self.device):
+            fetch = start_program(self._program(kernel), compute, variables, arrays)
         query.analysis.cache.note_run()
-        return result
+        return fetch
 
     def _program(self, kernel: Kernel) -> Program:
         if tiers := self._tiers(kernel):
@@ -107,7 +117,7 @@ class Step(NamedTuple):
 
     @property
     def _shape(self) -> Hashable:
-        return self.padded_rows, layout_of(self.batch.x)
+        return self.padded_rows, layout_of(self.batch.x), self.device
 
 
 def steps_of(
@@ -146,17 +156,10 @@ def steps_of(
             yield step
             done += step.rows
             if state:
-                state = list(zip(query.analysis.carried, step.run_whole(Kernel(_state_after))))
+                state = list(zip(query.analysis.carried, step.start_whole(Kernel(_state_after))()))
         start += rows
         progress.advance()
     progress.finish()
-
-
-def results_of(
-    query: Query, kernel: Kernel, capacity: int, argument: Argument | None = None, width: int = 1
-) -> Iterator[Structure]:
-    """The kernel's result for each batch."""
-    return (step.run(kernel) for step in steps_of(query, kernel, capacity, argument, width=width))
 
 
 def _state_after(query: Query, batch: Batch) -> list[Tensor]:
@@ -168,6 +171,8 @@ def _state_after(query: Query, batch: Batch) -> list[Tensor]:
 def _batches(query: Query, size: int | None, argument: Argument | None) -> Iterator[Batch]:
     start, indices = 0, query.indices
     for x, values in query.source.batches(size):
+        if query.source.is_stream:  # A generator may reuse its buffer while a device reads it.
+            x, values = copy.deepcopy((x, values))
         count, x = count_rows(x), query.analysis.cast(x)
         if values is not None:
             values = narrowed(values, query.dtype)

@@ -10,6 +10,7 @@ from kgrad._core.structures import layout_of
 from kgrad._core.types import Data
 from kgrad._data.arrays import warn_if_rounded
 from kgrad._engine.arguments import PerRow
+from kgrad._engine.memory import Room
 from kgrad._engine.query import Query
 from kgrad._engine.question import Question
 from kgrad._engine.shapes import shapes_of
@@ -65,6 +66,7 @@ def query_of(question: Question, source: Source, analysis: Analysis) -> Query:
         loss_key=loss_key,
         key=(function.key, loss_key, layout_of(source.first_targets), question.of_weights),
         cache=Cache() if loss_key is None else function.cache,
+        room=Room(),
     )
 
 

@@ -56,6 +56,7 @@ class Query(NamedTuple):
     #: Identifies the question and the layout of the data, in `cache`.
     key: Hashable
     cache: Cache
+    room: memory.Room
 
     @property
     def analysis(self) -> Analysis:

@@ -10,11 +10,12 @@ from kgrad._core.structures import present_leaves
 from kgrad._core.types import Data, Structure, TargetLike, Wrt
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.features import check_id_columns, entry_names
-from kgrad._engine.loop import Kernel, results_of
+from kgrad._engine.loop import Kernel
 from kgrad._engine.preparing import prepare
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
+from kgrad._engine.scheduling import results_of
 from kgrad._function.selection import Selection
 from kgrad._operators.columns import ColumnList, numbered, resolve_columns
 from kgrad._operators.formulas import Options

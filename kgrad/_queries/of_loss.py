@@ -6,11 +6,12 @@ import keras
 
 from kgrad._backend import Tensor
 from kgrad._core.types import Data, LossLike, Structure, Wrt
-from kgrad._engine.loop import Kernel, results_of
+from kgrad._engine.loop import Kernel
 from kgrad._engine.preparing import prepare
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
 from kgrad._engine.results import collect
+from kgrad._engine.scheduling import results_of
 from kgrad._function.loss import DataLoss
 from kgrad._function.selection import Selection
 from kgrad._operators.function_at_point import FunctionAtPoint

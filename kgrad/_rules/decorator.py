@@ -19,7 +19,7 @@ from kgrad._backend import Tensor, native
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running
-from kgrad._core.state import isolated
+from kgrad._core.state import isolated, present_values
 from kgrad._core.structures import distinct, leaves_of, map_present, replace_leaves
 from kgrad._core.taps import reopened
 from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
@@ -116,7 +116,7 @@ def call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
     )
     owner, kept_from = call.owner, 0 if backward.takes_outputs(rule) else len(floats)
     # A rule that runs sublayers again must see them as this pass did.
-    overriding, parts = running.overrides, call.parts
+    overriding, parts, is_foreign = running.overrides, call.parts, call.is_foreign
 
     @contextlib.contextmanager
     def as_in_forward_pass() -> Iterator[None]:
@@ -134,7 +134,8 @@ def call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
 
     def of_any_order(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
         with as_in_forward_pass(), native.excusing_host_reads():
-            gradients = backward.gradients(rule, values, upstreams, attached)
+            pull = functools.partial(backward.gradients, rule, values, upstreams, attached)
+            gradients = native.past_kernels(pull) if is_foreign else pull()
             return last_order(owner, uncovered, gradients)
 
     def of_first_order(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
@@ -157,8 +158,12 @@ def _forward(
 ) -> tuple[Any, Callable[..., Any], list[Weight], dict[int, tuple[keras.Variable, Tensor]]]:
     """Run the forward pass; return its outputs and rule, the weights, and the state it began in."""
     variables = call.layer.variables if call.layer is not None else []
-    with Scope() as scope, native.excusing_host_reads():
-        outputs, rule = run_unrecorded(call) if is_first_order else call.run()
+
+    def run() -> tuple[Scope, Any, Callable[..., Any]]:
+        with Scope() as scope, native.excusing_host_reads():
+            return scope, *(run_unrecorded(call) if is_first_order else call.run())
+
+    scope, outputs, rule = native.past_kernels(run) if call.is_foreign else run()
     if call.layer is not None and len(call.layer.variables) > len(variables):
         # That pass built sublayers, whose weights had no value yet.
         return _forward(call, noise, is_first_order)
@@ -170,7 +175,8 @@ def _forward(
                 "gradient. Pass it as a positional argument, or decorate a method of the layer "
                 "that owns it."
             )
-    state = {id(v): (v, native.read(v)) for v in distinct([*variables, *scope.reads.values()])}
+    used = distinct([*variables, *scope.reads.values()])
+    state = {id(pair[0]): pair for pair in present_values(used, call.layer, scope.assignments)}
     noise.note_forward(scope)
     scope.replay()
     outputs = map_present(

@@ -49,8 +49,8 @@ def last_order(
 
     def refuse(*_: list[Tensor]) -> list[Tensor | None]:
         raise NotImplementedError(
-            f"The gradient rule of {owner} goes through NumPy or Python, so it has no derivative "
-            "itself. For one order more, have it call a function that is decorated with "
+            f"The gradient rule of {owner} goes through NumPy, Python or a kernel, so it has no "
+            "derivative itself. For one order more, have it call a function that is decorated with "
             "`kgrad.custom_gradient` too."
         )
 
@@ -75,7 +75,8 @@ def _unseen_slopes(fn: Flat, tensors: list[Tensor]) -> set[int]:
         above, below = (
             total(replace_leaves(tensors, [position], [tensor + s])) for s in (step, -step)
         )
-        measured, stated = float(above - below) / 2, float(ops.sum(gradient * step))
-        if abs(measured - stated) > 0.1 * abs(measured) + 1e-6 * abs(float(above)):
+        found_by = [above, (above - below) / 2, ops.sum(gradient * step)]
+        size, measured, stated = (float(ops.stop_gradient(each)) for each in found_by)
+        if abs(measured - stated) > 0.1 * abs(measured) + 1e-6 * abs(size):
             found.add(position)
     return found

@@ -12,13 +12,13 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops, tree
 
-from kgrad._backend import NAME, Tensor, native
+from kgrad._backend import NAME, Tensor
 from kgrad._backend.keras_internals import LOGITS
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
 from kgrad._core.masks import stopped
 from kgrad._core.passes import running
-from kgrad._core.state import frozen_randomness, isolated
+from kgrad._core.state import frozen_randomness, isolated, present_values
 from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.taps import only_overrides, tapped
 from kgrad._core.tensors import is_float
@@ -102,7 +102,7 @@ class LayerHook(Hook):
         finder, randomness = HeadFinder(self._layer), frozen_randomness()
         with Scope() as scope, tapped(finder.taps):
             own = call(*tree.map_structure(stopped, args))
-        state = [(variable, native.read(variable)) for variable in scope.reads.values()]
+        state = present_values(scope.reads.values(), self._layer, scope.assignments)
         unseen = functools.partial(only_overrides, running.overrides, all_layers(self._layer))
         if scope.added_losses:  # They must reach the inputs, so they come from a pass with no cut.
             with Scope() as scope, randomness(), unseen():

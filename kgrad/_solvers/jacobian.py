@@ -78,7 +78,7 @@ class OutputJacobian:
     def _fill(self, parts: list[tuple[np.ndarray, ExampleGradients]]) -> None:
         for places, examples in parts:
             for step, found in examples.whole():
-                rows, count = places[step.start : step.start + step.rows], step.rows
+                rows, count = places[step.first_row : step.first_row + step.rows], step.rows
                 kept = slice(None) if (rows >= 0).all() else rows >= 0
                 block = np.zeros((count, self._matrix.shape[1]), examples.query.dtype)
                 for path, gradients in found.items():

@@ -1,7 +1,7 @@
 """The curvature of the loss, as an operator that is never formed."""
 
-import copy
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -14,10 +14,11 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import stopped
 from kgrad._core.structures import floats_of, present_leaves, widened
 from kgrad._core.types import Data, LossLike, Structure, TensorFunction
-from kgrad._engine.loop import Kernel, steps_of
+from kgrad._engine.loop import Kernel, Step, steps_of
 from kgrad._engine.preparing import prepare
 from kgrad._engine.query import Batch, Query
 from kgrad._engine.question import Batching, Question
+from kgrad._engine.scheduling import outcomes
 from kgrad._function.loss import DataLoss, loss_sources, outputs_from
 from kgrad._function.model_function import ForwardPass
 from kgrad._function.selection import Selection
@@ -85,15 +86,16 @@ def curvature(
             "`weights=`."
         )
     kernel, batches, held = Kernel(_product, (kind, tuple(chosen))), [], 0
-    keep = copy.deepcopy if query.source.is_stream else None  # A generator may reuse its buffer.
-    for step in steps_of(query, kernel, query.capacity(2), width=2, edit=keep):
+    for step in steps_of(query, kernel, query.capacity(2), width=2):
         batches.append(step)
         held += sum(leaf.nbytes for leaf in present_leaves(step.batch.x))
         query.source.check_growth(held)
     # Each mean divides by the count of all the rows, with their masks.
     totals = [
         1.0 if each[0] is None else sum(part.sum(dtype="float64") for part in each)
-        for each in zip(*(step.run(Kernel(_counts)) for step in batches))
+        for each in zip(
+            *(counts for _, counts in outcomes(batches, lambda s: s.start(Kernel(_counts))))
+        )
     ]
     scales = np.array([1 / total if total else 0 for total in totals], query.dtype)
     shapes = [tuple(variable.shape) for variable in chosen.values()]
@@ -103,12 +105,15 @@ def curvature(
         size = np.abs(vector).max() or 1.0
         pieces = np.split((np.ravel(vector) / size).astype(query.dtype), ends[:-1])
         directions, result = list(map(np.reshape, pieces, shapes)), np.zeros(ends[-1])
-        for step in batches:
+
+        def start(step: Step) -> Callable[[], Structure]:
             # Each batch is weighted as a mean of its own, or its upstream would underflow float16.
-            share = step.rows / rows
-            counted = np.outer(scales / share, step.real_rows())
-            products = step.run_whole(kernel, counted, *directions)
-            result += share * np.concatenate([each.ravel() for each in products], dtype="float64")
+            counted = np.outer(scales * (rows / step.rows), step.real_rows())
+            return step.start_whole(kernel, counted, *directions)
+
+        for step, products in outcomes(batches, start):
+            flat = np.concatenate([each.ravel() for each in products], dtype="float64")
+            result += step.rows / rows * flat
         return result * size
 
     return linalg.LinearOperator((ends[-1], ends[-1]), multiply, multiply, dtype=query.dtype)

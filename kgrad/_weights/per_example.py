@@ -23,6 +23,7 @@ from kgrad._data.arrays import narrowed
 from kgrad._data.rows import count_rows, slice_rows
 from kgrad._engine.loop import Kernel, Step, steps_of
 from kgrad._engine.query import Batch, Query
+from kgrad._engine.scheduling import outcomes
 from kgrad._operators.weight_pass import WeightPass
 from kgrad._structure.layer_tree import require_layer, uses_dtype, weight_paths
 from kgrad._weights.choosing import WeightsLike, chosen_weights
@@ -85,8 +86,12 @@ class ExampleGradients:
         size = sum(math.prod(self.weights[path].shape) for path in plan.vectorized)
         width += _USES * size // query.shapes.activations
         kernel = Kernel(_together, (plan, reduce))
-        for step in steps_of(query, kernel, query.capacity(width), width=width):
-            found = (step.run if per_row else step.run_whole)(kernel, step.real_rows())
+
+        def start(step: Step) -> Callable[[], dict[str, Any]]:
+            fetch = (step.start if per_row else step.start_whole)(kernel, step.real_rows())
+            return lambda: completed(step, fetch())
+
+        def completed(step: Step, found: dict[str, Any]) -> dict[str, Any]:
             is_stale = found.pop(_STALE, None) is not None
             for row in range(step.rows if is_stale or plan.looped else 0):
                 paths = tuple(self.weights) if is_stale else plan.looped
@@ -97,7 +102,9 @@ class ExampleGradients:
                         found[path][row] = part[0]
                     else:
                         found[path] = found.get(path, 0) + part
-            yield step, found
+            return found
+
+        return outcomes(steps_of(query, kernel, query.capacity(width), width=width), start)
 
     def _one_row(self, step: Step, row: int, paths: Paths, reduce: Reduction) -> dict[str, Any]:
         """The result for one row, by autodiff.
@@ -108,8 +115,8 @@ class ExampleGradients:
         shares = (np.arange(step.padded_rows) == row).astype(self.query.dtype)
         if self.query.is_free:
             alone = Batch(*slice_rows(tuple(step.batch), row, row + 1))
-            step, shares = Step(self.query, alone, step.start + row, 1), shares[row : row + 1]
-        return step.run_whole(Kernel(_of_weighted_rows, (paths, reduce)), shares)
+            step, shares = step._replace(batch=alone, rows=1), shares[row : row + 1]
+        return step.start_whole(Kernel(_of_weighted_rows, (paths, reduce)), shares)()
 
 
 @remembered

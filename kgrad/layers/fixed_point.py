@@ -14,7 +14,7 @@ from kgrad._core.linearization import Linearization
 from kgrad._core.masks import with_mask
 from kgrad._core.passes import running
 from kgrad._core.protocols import Iterates
-from kgrad._core.state import frozen_randomness, isolated
+from kgrad._core.state import frozen_randomness, isolated, present_values
 from kgrad._core.structures import describe
 from kgrad._core.tensors import as_matrix, at_least_float32, shapes_agree, split_axis
 from kgrad._core.types import Config, Shape, Structure
@@ -115,7 +115,8 @@ class FixedPoint(keras.Layer, Iterates):
         start = at_least_float32(ops.zeros(shape, self.compute_dtype))
         tolerance = max(self.tolerance, _HALF_TOLERANCE.get(self.compute_dtype, 0.0))
         solver = _Solver(self.name, self.max_steps, tolerance, self.on_failure == "nan")
-        z, residual = _implicit(start, (inputs, [native.read(v) for v in variables]), step, solver)
+        values = [value for _, value in present_values(variables, self.layer)]
+        z, residual = _implicit(start, (inputs, values), step, solver)
         z = ops.cast(z, self.compute_dtype)
         if training:
             self.residual.assign(ops.stop_gradient(ops.max(residual)))

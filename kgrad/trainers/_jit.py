@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from keras import ops, tree
 
 from kgrad._analysis.dry_runs import trace_ahead
 from kgrad._analysis.following import Following
+from kgrad._analysis.snapshot import Snapshot
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.interface import Program, Tier
 from kgrad._backend.keras_scopes import in_stateless_scope
@@ -34,6 +36,7 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
         f: A function that returns tensors, in any nesting, or nothing.
         jit_compile: Whether XLA compiles it. As in Keras, "auto" means always on JAX, and with an
             accelerator on TensorFlow. Without XLA, TensorFlow runs a graph and JAX runs `f` itself.
+            As in `compile`, XLA stays off if a layer's `supports_jit` is false.
 
     Returns:
         A function with the arguments of `f`.
@@ -69,6 +72,10 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
                 return plain(call.of_tensors, (), call.arrays)
 
         def make() -> _Compiled:
+            layers = Snapshot(call.roots()).found(keras.Layer)
+            chosen = tier if _allows_xla(layers, jit_compile, what) else Tier.WITHOUT_XLA
+            if chosen is Tier.WITHOUT_XLA and not native.compiles_without_xla:
+                return _Compiled(plain, [])
             numbers = {
                 n: float(x) for n, x in call.settings().items() if isinstance(x, int | float)
             }
@@ -76,13 +83,22 @@ def jit(f: Callable[..., Any], *, jit_compile: bool | str = "auto") -> Callable[
             latest.update(numbers)
             with steps.rehearsing():
                 scope = trace_ahead(call.roots, call.rehearse, call.arrays, what)
-            return _Compiled(native.program(tier, keeps_effects=True), scope.used)
+            return _Compiled(native.program(chosen, keeps_effects=True), scope.used)
 
         with naming_mistakes():
             found = following.get(call.roots, make, key)
             return found.program(call.of_tensors, found.variables, call.take_arrays())
 
     return functools.wraps(f, updated=())(compiled)
+
+
+def _allows_xla(layers: list[keras.Layer], jit_compile: bool | str, what: str) -> bool:
+    unfit = [layer.name for layer in layers if not layer.supports_jit]
+    if unfit and jit_compile is True:
+        warnings.warn(
+            f"{what} runs without XLA, which layer '{unfit[0]}' does not support.", stacklevel=2
+        )
+    return not unfit
 
 
 class _Compiled(NamedTuple):

@@ -17,22 +17,8 @@ if BACKEND != "torch":
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as imported_by_name
-from torch.utils._python_dispatch import TorchDispatchMode
 
-
-class Results(TorchDispatchMode):
-    """Notes the size and the dtype of what each op returns."""
-
-    def __enter__(self):
-        self.sizes, self.dtypes = [], set()
-        return super().__enter__()
-
-    def __torch_dispatch__(self, op, _, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if torch.is_tensor(result) and not result.is_meta:
-            self.sizes.append(result.numel())
-            self.dtypes.add(result.dtype)
-        return result
+from tests.helpers.kernels import Results
 
 
 def step(model, x):

@@ -1,12 +1,14 @@
 """The guards for accelerators are engaged and restored. None of this needs one."""
 
 import keras
+import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import kgrad
 from kgrad._backend import native
 from kgrad._core.passes import running
+from tests.helpers.assertions import close
 from tests.helpers.data import normal
 from tests.helpers.models import Applied, Subclassed
 from tests.helpers.runtime import BACKEND, run_python
@@ -20,7 +22,13 @@ def spied_on(read):
     hidden = layers.LSTM(2, return_sequences=True, name="lstm")(inputs)
     hidden = layers.MultiHeadAttention(1, 2, name="attention")(hidden, hidden)
     model = keras.Model(inputs, Applied(lambda x: x * 1, name="spy")(hidden))
-    model.get_layer("spy").function = lambda x: seen.append(read(model)) or x * 1
+
+    def spy(x):
+        if not running.probing:
+            seen.append(read(model))
+        return x * 1
+
+    model.get_layer("spy").function = spy
     return model, seen
 
 
@@ -133,23 +141,37 @@ def test_an_export_is_checked_at_full_precision(tmp_path, monkeypatch):
     assert seen == [False] and allows_tf32()
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="The others have no generator of their own")
-@pytest.mark.parametrize("name", ["mps", "xpu"])
-def test_the_generator_of_every_device_is_frozen(name, monkeypatch):
+on_torch = pytest.mark.skipif(
+    BACKEND != "torch", reason="The others have no generator of their own"
+)
+
+
+def fused_dropout(x):
+    """A GPU's dropout is this op, which takes no generator."""
     import torch
 
-    state, device = [1], getattr(torch, name)
-    monkeypatch.setattr(
-        *((torch.backends.mps, "is_available") if name == "mps" else (device, "is_initialized")),
-        lambda: True,
-    )
-    monkeypatch.setattr(device, "get_rng_state", lambda: state[-1])
-    monkeypatch.setattr(device, "set_rng_state", state.append)
-    replay = native.freeze_randomness()
-    state.append(2)
+    return torch.native_dropout(x, 0.5, True)[0]
+
+
+@on_torch
+def test_a_fused_draw_is_replayed():
+    ones, replay = ops.ones(50), native.freeze_randomness()
+    first, before = [fused_dropout(ones), keras.random.dropout(ones, 0.5)], native.random_state()
     with replay():
-        assert state[-1] == 1
-    assert state[-1] == 2
+        close([fused_dropout(ones), keras.random.dropout(ones, 0.5)], first)
+    assert native.random_state() == before
+
+
+@on_torch
+def test_a_query_never_sets_a_shared_generator(monkeypatch):
+    """Another thread's `fit` may be drawing from it."""
+    import torch
+
+    monkeypatch.setattr(torch, "set_rng_state", None)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", None)
+    model, before = Subclassed(layers.Identity(), fused_dropout), native.random_state()
+    assert set(kgrad.gradient(model, np.ones((4, 50))).ravel()) == {0, 2}
+    assert native.random_state() == before
 
 
 MOVED = """

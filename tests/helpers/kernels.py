@@ -1,8 +1,25 @@
-"""See which of torch's kernels reject the values that they are given."""
+"""Watch torch's kernels: what they make, and which values they reject."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+
+class Results(TorchDispatchMode):
+    """Notes the sizes and the dtypes of what ops return, and the sizes of copies."""
+
+    def __enter__(self):
+        self.sizes, self.dtypes, self.copied = [], set(), []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and not result.is_meta:
+            self.sizes.append(result.numel())
+            self.dtypes.add(result.dtype)
+            if op.overloadpacket.__name__ in ("clone", "_to_copy", "lift_fresh"):
+                self.copied.append(result.numel())
+        return result
 
 
 class RejectedValues(TorchDispatchMode):

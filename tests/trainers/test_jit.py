@@ -108,3 +108,13 @@ def test_bad_arguments_and_results():
         kgrad.jit(lambda: "text")()
     with pytest.raises(ValueError, match="jit_compile='yes'"):
         kgrad.jit(print, jit_compile="yes")
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", True])
+def test_a_layer_that_xla_cannot_run_keeps_it_off(jit_compile, monkeypatch, recwarn):
+    if BACKEND == "tensorflow":  # There, "auto" means XLA only beside an accelerator.
+        monkeypatch.setattr("kgrad._backend.tensorflow.programs.has_accelerator", lambda: True)
+    lookup = keras.layers.IntegerLookup(vocabulary=[5, 7])
+    close(kgrad.jit(lambda ids: lookup(ids), jit_compile=jit_compile)(np.array([7, 5])), [2, 1])
+    is_warned = any("without XLA" in str(each.message) for each in recwarn)
+    assert is_warned == (jit_compile is True and BACKEND != "torch")

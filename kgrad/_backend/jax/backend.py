@@ -29,6 +29,7 @@ from kgrad._backend.interface import (
 from kgrad._backend.jax import dataflow, programs
 from kgrad._backend.jax.control_flow import with_assignments
 from kgrad._backend.jax.corrections import corrections, lacking_op
+from kgrad._backend.jax.kernels import past_kernels, with_refusal
 from kgrad._backend.jax.stepping import STEPPING
 from kgrad._backend.keras_internals import STACKS_STEPS, float64_is_honoured
 from kgrad._backend.keras_scopes import (
@@ -48,7 +49,12 @@ _MAX_CPU_RANK = 6
 
 class JaxBackend(Backend):
     traces_rules = traces_cheaply = True
-    lacking_op = staticmethod(lacking_op)
+    lacking_op, past_kernels = staticmethod(lacking_op), staticmethod(past_kernels)
+
+    @functools.cached_property
+    def brief_runs(self) -> int:  # type: ignore[override]
+        # Compiling with less care was measured only on a CPU.
+        return Backend.brief_runs if jax.default_backend() == "cpu" else 0
 
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
@@ -89,7 +95,7 @@ class JaxBackend(Backend):
             shapes = _shapes(outputs)
             closed, layout = jax.make_jaxpr(rule, return_shape=True)(shapes, shapes[kept_from:])
         except NotImplementedError as error:
-            return _attach_refusal(primals, outputs, str(error))
+            return with_refusal(primals, outputs, str(error))
         jaxpr, missing = closed.jaxpr, [gradient is None for gradient in layout]
 
         @jax.custom_vjp
@@ -150,10 +156,6 @@ class JaxBackend(Backend):
             steps += itertools.islice(iterator, model.steps_per_execution - 1)
             return steps, (state, iter(steps))
         return _unstack(steps[0]), (state, iter(steps))
-
-    def batch_budget(self) -> int:
-        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
-        return 2**21 if jax.default_backend() == "cpu" else super().batch_budget()
 
     def has_float64(self) -> bool:
         return float64_is_honoured()
@@ -299,20 +301,6 @@ def _filled_zeros(closed: Any) -> list[bool]:
         if equation.primitive.name == "broadcast_in_dim" and is_zero(equation.invars[0])
     }
     return [is_zero(result) or id(result) in filled for result in closed.jaxpr.outvars]
-
-
-def _attach_refusal(primals: list[Tensor], outputs: list[Tensor], message: str) -> list[Tensor]:
-    """Attach a rule that raises, but only if a derivative needs it."""
-
-    @jax.custom_vjp
-    def identity(primals: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        return outputs
-
-    def backward(*_: Any) -> Any:
-        raise NotImplementedError(message)
-
-    identity.defvjp(lambda primals, outputs: (identity(primals, outputs), None), backward)
-    return identity(primals, jax.lax.stop_gradient(outputs))
 
 
 def _unstack(steps: Any) -> list[Any]:

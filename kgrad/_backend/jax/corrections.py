@@ -21,6 +21,7 @@ _UNNAMED = {
     "Derivatives of non-symmetric eigenvectors": "`eig`",
     "does not work for lax.while_loop": "a loop with no fixed length",
     "Pure callbacks do not support JVP": "a call of NumPy or Python",
+    "Linearization failed to produce known values": "a kernel, such as one of Pallas",
 }
 
 

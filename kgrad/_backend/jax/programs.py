@@ -36,7 +36,8 @@ def program(tier: Tier, keeps_effects: bool) -> Program:
         return result, {at: x for at, (variable, x) in present if id(variable) in scope.assignments}
 
     # A brief program is compiled too, since eagerly each op would be compiled on its own.
-    options = {"compiler_options": _QUICK_COMPILING} if tier is Tier.BRIEF else {}
+    is_quick = tier is Tier.BRIEF and jax.default_backend() == "cpu"
+    options = {"compiler_options": _QUICK_COMPILING} if is_quick else {}
     compiled = pure if tier is Tier.WITHOUT_XLA else jax.jit(pure, **options)
 
     def run(fn: Any, variables: Sequence[keras.Variable], arrays: list[Any]) -> Any:

@@ -141,10 +141,7 @@ class TensorFlowBackend(Backend):
         # A graph runs whatever is ready, so its forward passes would run far ahead.
         return replaced(internals.flags, "pulled", [])
 
-    def batch_budget(self) -> int:
-        return super().batch_budget() if tf.config.list_physical_devices("GPU") else 2**23
-
-    def read(self, variable: keras.Variable) -> Tensor:
+    def read(self, variable: keras.Variable, is_constant: bool = False) -> Tensor:
         return tf.convert_to_tensor(variable.value)
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -289,12 +286,14 @@ def _dense(gradient: Any, like: Tensor) -> Tensor | None:
 
 
 def _local(value: Any) -> Any:
-    """Between replicas, a mirrored variable is read from its first copy."""
+    """Between replicas, a mirrored variable is read from the copy on the device at work."""
     if (
         isinstance(value, tf.distribute.DistributedValues)
         and tf.distribute.in_cross_replica_context()
     ):
-        return tf.distribute.get_strategy().experimental_local_results(value)[0]
+        return tf.distribute.get_strategy().experimental_local_results(value)[
+            internals.flags.mirror
+        ]
     return value
 
 

@@ -33,6 +33,8 @@ class _Flags(threading.local):
     averages_replicas = False
     #: Where passes run in turn, the gradients of the last pullback.
     pulled: list[Tensor | None] | None = None
+    #: The number of the device at work, among those of a `MirroredStrategy`.
+    mirror = 0
 
 
 flags = _Flags()

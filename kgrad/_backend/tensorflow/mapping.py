@@ -66,16 +66,19 @@ def _without_loop_warnings() -> Iterator[None]:
         tf.get_logger().removeFilter(wanted)
 
 
-def _loop(fn: Callable[[Tensor], Tensor], count: int) -> Tensor:
-    # The loop needs its dtype up front; float64 carries every float exactly.
+def _loop(fn: Callable[[Tensor], Tensor], count: int, carried: str = "float32") -> Tensor:
+    # The loop needs its dtype up front, so it is made again if that turns out to be too narrow.
     dtypes = []
 
     def body(index: Tensor) -> Tensor:
         result = fn(index)
         dtypes.append(result.dtype)
-        return tf.cast(result, "float64")
+        return tf.cast(result, carried)
 
-    return tf.cast(tf.map_fn(body, tf.range(count), fn_output_signature="float64"), dtypes[0])
+    stacked = tf.map_fn(body, tf.range(count), fn_output_signature=carried)
+    if dtypes[0] == tf.float64 and carried != "float64":
+        return _loop(fn, count, "float64")
+    return tf.cast(stacked, dtypes[0])
 
 
 def _vectorized(fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from kgrad._backend.interface import Program, Tensor, Tier
 from kgrad._backend.keras_scopes import Scope, scoped_values
 from kgrad._backend.tensorflow import internals, products, xla
+from kgrad._backend.tensorflow.hardware import has_accelerator
 
 
 def without_effects(tier: Tier) -> Program:
@@ -25,7 +26,8 @@ def without_effects(tier: Tier) -> Program:
                 return fn(list(tensors[: len(arrays)]))
 
         tensors = [*map(_as_tensor, arrays), *map(tf.convert_to_tensor, scoped.values())]
-        key = tuple(scoped), tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+        specs = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+        key = tuple(scoped), specs, internals.flags.mirror
         if key not in graphs:
             if tier is Tier.AUTO:
                 graph, graphs[key] = xla.compile_as_suits(stateless, tensors)
@@ -41,8 +43,7 @@ def without_effects(tier: Tier) -> Program:
 
 def with_effects(tier: Tier) -> Program:
     """Such a program cannot run twice to compare two routes, so "auto" means what Keras means."""
-    has_accelerator = any(each.device_type != "CPU" for each in tf.config.get_visible_devices())
-    uses_xla = tier is Tier.XLA or (tier is Tier.AUTO and has_accelerator)
+    uses_xla = tier is Tier.XLA or (tier is Tier.AUTO and has_accelerator())
     graphs: dict[Hashable, Any] = {}
 
     def run(fn: Callable[[list[Tensor]], Any], _: Any, arrays: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Which of TensorFlow's graphs go to XLA: those that it runs faster, with the same result.
 
 On a CPU, XLA was measured at up to twice the speed of the plain graph on matrix products, and at
-down to a fifth of it on convolutions.
+down to a fifth of it on convolutions. So the thresholds here apply only to a CPU.
 """
 
 import functools
@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
 from kgrad._backend.tensorflow.dataflow import needed_for
+from kgrad._backend.tensorflow.hardware import has_accelerator
 
 # Below this many multiplications, compiling takes longer than a hundred calls would save.
 MIN_MULTIPLICATIONS = 2**25
@@ -71,7 +72,8 @@ def compile_as_suits(function: Callable[..., Any], tensors: list[Tensor]) -> tup
         operations = needed_for([leaf for leaf in tf.nest.flatten(result) if tf.is_tensor(leaf)])
         if not suits_xla(operations):
             return result, None
-        runs_to_wait = MULTIPLICATIONS_PER_OP * len(operations) / _products(operations)
+        if not has_accelerator():
+            runs_to_wait = MULTIPLICATIONS_PER_OP * len(operations) / _products(operations)
         return result, _routes_agree(operations)
 
     plain = tf.function(with_check, autograph=False).get_concrete_function(*tensors)
@@ -113,7 +115,8 @@ def suits_xla(operations: list[tf.Operation]) -> bool:
         if op.type.startswith("Conv2D"):
             convolutions += _multiplications(op)
     products = _products(operations)
-    return products >= MIN_MULTIPLICATIONS and convolutions <= _MAX_CONVOLUTION_SHARE * products
+    is_dense = products >= MIN_MULTIPLICATIONS and convolutions <= _MAX_CONVOLUTION_SHARE * products
+    return is_dense or has_accelerator()
 
 
 def _products(operations: list[tf.Operation]) -> float:

@@ -137,13 +137,9 @@ class TorchBackend(Backend):
         # Inside `torch.func`, a tensor does not show what the levels around it record.
         return tensor.requires_grad or torch._C._are_functorch_transforms_active()
 
-    def batch_budget(self) -> int:
-        # On a CPU, convolutions slow down by half once a batch outgrows the cache.
-        return super().batch_budget() if torch.cuda.is_available() else 6 * 2**20
-
-    def read(self, variable: keras.Variable) -> Tensor:
+    def read(self, variable: keras.Variable, is_constant: bool = False) -> Tensor:
         # A forward pass may assign its state in place.
-        return variable.value if variable.trainable else variable.value.clone()
+        return variable.value if variable.trainable or is_constant else variable.value.clone()
 
     def screening(self) -> contextlib.AbstractContextManager[Any]:
         return screening()()
@@ -182,7 +178,8 @@ class TorchBackend(Backend):
         values = [stored_value(variable) for variable in variables if variable.trainable]
         versions = [(value, value._version) for value in values if value is not None]
         try:
-            yield
+            with randomness.apart_from_fit():
+                yield
         finally:
             if any(value._version != version for value, version in versions):
                 raise WeightsInUseError

@@ -85,9 +85,21 @@ def _caller() -> str:
     return frame.f_code.co_name
 
 
-def nudged_host_sources(fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int]:
-    with HostReads() as reads:
+class _Launches(TorchFunctionMode):
+    """Notes whether a kernel of one's own, as of Triton, is given the address of a float tensor."""
+
+    is_seen = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_seen |= function is torch.Tensor.data_ptr and args[0].is_floating_point()
+        return function(*args, **(kwargs or {}))
+
+
+def nudged_host_sources(fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+    with HostReads() as reads, _Launches() as launches:
         fn(tensors)
+    if launches.is_seen and past_stops:
+        return None
     found = set()
     for position, source in enumerate(tensors if reads else ()):
         with _Nudge(source, past_stops) as first:

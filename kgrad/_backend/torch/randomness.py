@@ -1,4 +1,4 @@
-"""Replay torch's random numbers on one thread, without moving the generator that threads share."""
+"""Replay torch's random numbers on one thread, without moving the generators that threads share."""
 
 import contextlib
 import ctypes
@@ -9,48 +9,55 @@ from typing import Any
 
 import torch
 
+from kgrad._backend.interface import Tensor
 from kgrad._backend.private_names import private
+from kgrad._backend.shared_setting import replaced
+
+# Fused kernels count as random, but draw only if this argument is above zero.
+_RATES = ("dropout_p", "dropout")
 
 
 class _Private(threading.local):
-    #: The generator that stands in for torch's own on this thread.
-    generator: torch.Generator | None = None
+    #: By the type of device, the state that stands in for its generator's on this thread.
+    states: dict[str, Tensor] | None = None
+    #: Whether a query runs. Its draws need not be those of any pass of `fit`.
+    in_query = False
 
 
 _private = _Private()
 
 
+def apart_from_fit() -> contextlib.AbstractContextManager[None]:
+    """A context that never touches a shared generator, which a running `fit` may be using."""
+    return replaced(_private, "in_query", True)
+
+
 def freeze() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """Return a context in which this thread always draws what it would draw next from now."""
-    start = (_private.generator or torch.default_generator).get_state()
-    devices = _accelerators()
-    states = [device.get_rng_state() for device in devices]
+    start = _states()
 
     @contextlib.contextmanager
     def replay() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            # An accelerator's fused kernels take no generator, so its own has to be moved.
-            for device, state in zip(devices, states):
-                stack.callback(device.set_rng_state, device.get_rng_state())
-                device.set_rng_state(state)
-            stack.callback(setattr, _private, "generator", _private.generator)
-            _private.generator = torch.Generator().set_state(start)
-            stack.enter_context(_private_draws()())
+        with replaced(_private, "states", dict(start)), _private_draws()():
             yield
 
     return replay
 
 
 def state() -> bytes:
-    states = [(_private.generator or torch.default_generator).get_state()]
-    states += [device.get_rng_state() for device in _accelerators()]
     # Inside `vmap` or a mode of kgrad's own, `numpy` is not to be had.
-    return b"".join(ctypes.string_at(each.data_ptr(), each.numel()) for each in states)
+    return b"".join(ctypes.string_at(x.data_ptr(), x.numel()) for x in _states().values())
 
 
-def _accelerators() -> list[Any]:
-    devices = [device for device in (torch.cuda, torch.xpu) if device.is_initialized()]
-    return devices + [torch.mps] * torch.backends.mps.is_available()
+def _states() -> dict[str, Tensor]:
+    kinds = ["cpu", *(kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized())]
+    kinds += ["mps"] * torch.backends.mps.is_available()
+    own = _private.states or {}
+    return {kind: own[kind] if kind in own else _module(kind).get_rng_state() for kind in kinds}
+
+
+def _module(kind: str) -> Any:
+    return torch if kind == "cpu" else getattr(torch, kind)
 
 
 @functools.cache
@@ -58,17 +65,51 @@ def _private_draws() -> type:
     mode: Any = private("torch.utils._python_dispatch", "TorchDispatchMode", "repeat random draws")
 
     class PrivateDraws(mode):
-        """Gives the thread's own generator to each random op on the CPU that was given none."""
-
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
-                device = kwargs.get("device") or getattr(args[0], "device", "cpu")
-                if str(device) == "cpu" and (seeded := _with_generator(op)) is not None:
-                    return seeded(*args, **{**kwargs, "generator": _private.generator})
-            return op(*args, **kwargs)
+            if torch.Tag.nondeterministic_seeded not in op.tags:
+                return op(*args, **(kwargs or {}))
+            return _draw(op, args, kwargs or {})
 
     return PrivateDraws
+
+
+def _draw(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a random op from the thread's own state."""
+    names = [each.name for each in op._schema.arguments]
+    given, states = dict(zip(names, args)) | kwargs, _private.states
+    device = torch.device(given.get("device") or getattr(args[0], "device", "cpu"))
+    is_idle = any(name in names and not given.get(name) for name in _RATES)
+    if states is None or is_idle or given.get("generator") is not None or device.type == "meta":
+        return op(*args, **kwargs)
+    kind, module = device.type, _module(device.type)
+    start = states[kind] if kind in states else module.get_rng_state()
+    if (seeded := _with_generator(op)) is not None:
+        generator = torch.Generator(device).set_state(start)
+        result = seeded(*args, **{**kwargs, "generator": generator})
+        states[kind] = generator.get_state()
+        return result
+    if _private.in_query:
+        return _unfused_dropout(op, *args)
+    # A fused kernel takes no generator, so the shared one is borrowed for this one op.
+    with contextlib.ExitStack() as stack:
+        stack.callback(module.set_rng_state, module.get_rng_state())
+        module.set_rng_state(start)
+        result = op(*args, **kwargs)
+        states[kind] = module.get_rng_state()
+    return result
+
+
+def _unfused_dropout(op: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    if op is not torch.ops.aten.native_dropout.default:
+        raise ValueError(
+            f"The model draws random numbers in torch's fused `{op.overloadpacket.__name__}`, "
+            "which a query cannot do without changing the dropout masks of a running `fit`. "
+            "Switch that dropout off in inference, or use `kgrad.ops`."
+        )
+    x, rate, is_on = args
+    share = 1.0 if is_on is False else 1.0 - rate
+    kept = _draw(torch.ops.aten.bernoulli_.float, (torch.empty_like(x), share), {})
+    return x * kept / (share or 1.0), kept.bool()
 
 
 @functools.cache
