@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from benchmarks.networks import IG_STEPS, RATE
-from benchmarks.timing import Contender
+from benchmarks.timing import Contender, on_host
 
 BACKEND = keras.config.backend()
 
@@ -42,7 +42,7 @@ def in_batches(name, module, function, rows, *extra):
 
         def run():
             batches = (module.tensor(x[start : start + rows]) for start in range(0, len(x), rows))
-            parts = [np.asarray(function(weights, batch, *tensors)) for batch in batches]
+            parts = [on_host(function(weights, batch, *tensors)) for batch in batches]
             result = parts[0] if len(parts) == 1 else np.concatenate(parts)
             return lambda: result
 
@@ -106,7 +106,7 @@ def xplique(python, network, sizes):
 
 
 def _update(before, after):
-    return np.concatenate([(np.asarray(new) - old).ravel() for old, new in zip(before, after)])
+    return np.concatenate([(on_host(new) - old).ravel() for old, new in zip(before, after)])
 
 
 def keras_steps(name, model, net, loss, *, jit="auto", tolerance=2e-3):
@@ -144,7 +144,7 @@ def native_steps(name, module, step, compilers=None, tolerance=2e-3):
 
         def run():
             updated = compiled(tensors, *batch)
-            np.asarray(updated[-1])  # Waits for the result.
+            on_host(updated[-1])  # Waits for the result.
             return lambda: _update(weights, updated)
 
         return run

@@ -16,6 +16,7 @@ import kgrad
 from benchmarks import timing
 from benchmarks.contenders import BACKEND, native
 from benchmarks.large_networks import TOKENS, encoder, resnet
+from benchmarks.timing import on_host
 
 
 def vit():
@@ -47,7 +48,7 @@ def by_hand(model, x, wrt):
         model, x = keras.Model(layer.output, model.output), keras.ops.convert_to_numpy(layer(x))
     module = native()
     slope = module.of_keras(model, module.COMPILERS["jit"] if BACKEND == "jax" else lambda f: f)[1]
-    return lambda: np.asarray(slope(module.tensor(x)))
+    return lambda: on_host(slope(module.tensor(x)))
 
 
 def seconds(network, call):

@@ -1,7 +1,7 @@
 """One image or sentence through a full-size network.
 
-kgrad races hand-written code on the same Keras model and, beside TensorFlow, Captum on the same
-random weights. Run it as `python -m benchmarks.large [ROUNDS]`, with `KERAS_BACKEND` set.
+kgrad races hand-written code on the same Keras model and, beside TensorFlow or on a GPU, Captum on
+the same random weights. Run it as `python -m benchmarks.large [ROUNDS]`, with `KERAS_BACKEND` set.
 """
 
 import functools
@@ -17,6 +17,7 @@ from captum import attr
 import kgrad
 from benchmarks import timing
 from benchmarks.contenders import BACKEND, native
+from benchmarks.hardware import ACCELERATOR
 from benchmarks.large_networks import TOKENS, encoder, resnet, torch_weights
 from benchmarks.torch_networks import torch_distilbert, torch_resnet
 
@@ -28,8 +29,7 @@ NODES, SHARES = (array.astype("float32") for array in np.polynomial.legendre.leg
 def entrant(name, function, tolerance):
     def prepare(_, x):
         def run():
-            result = function(x)
-            result = np.asarray(result.detach() if torch.is_tensor(result) else result)
+            result = timing.on_host(function(x))
             return lambda: result
 
         return run
@@ -41,7 +41,7 @@ def field(entrants, tolerance=2e-3):
     return [
         entrant(name, function, tolerance)
         for name, function in entrants.items()
-        if BACKEND == "tensorflow" or not name.startswith("Captum")
+        if BACKEND == "tensorflow" or ACCELERATOR or not name.startswith("Captum")
     ]
 
 
@@ -49,7 +49,7 @@ def by_hand(model, label=None):
     """The model and its gradient, from NumPy to NumPy, each compiled anew."""
     module = native()
     functions = module.of_keras(model, module.COMPILERS[label or next(iter(module.COMPILERS))])
-    return [lambda x, f=f: np.asarray(f(module.tensor(x))) for f in functions]
+    return [lambda x, f=f: timing.on_host(f(module.tensor(x))) for f in functions]
 
 
 def integrate(slope, size, x):
@@ -68,7 +68,7 @@ def image_cases(smooth=False):
     head = by_hand(keras.Sequential([keras.Input(maps.shape[1:]), *model.layers[-2:]]))[1]
 
     def first(x):
-        return torch.from_numpy(x).permute(0, 3, 1, 2).requires_grad_()
+        return native("torch").tensor(x).permute(0, 3, 1, 2).requires_grad_()
 
     def saliency(x):
         return attr.Saliency(forward).attribute(first(x), 0, abs=False).permute(0, 2, 3, 1)
@@ -94,7 +94,10 @@ def image_cases(smooth=False):
         # Rounding flips a few of the millions of ReLUs.
         return f"ResNet-18, {title}", field(entrants, timing.TIE_ALLOWANCE), draw
 
-    for rows, title in ((1, "one image"), (8, "eight images")):
+    for rows, title in (
+        (1, "one image"),
+        (256, "256 images") if ACCELERATOR else (8, "eight images"),
+    ):
         entrants = {
             "kgrad": lambda x: kgrad.gradient(model, x, **OPTIONS),
             "by hand": by_hand(model)[1],
@@ -123,7 +126,7 @@ def text_cases():
     slope, other_slope = (by_hand(rest, fastest)[1] for _ in range(2))
 
     def embedded(ids):
-        return torch.from_numpy(table[ids]).requires_grad_()
+        return native("torch").tensor(table[ids]).requires_grad_()
 
     def sentence(random):
         return None, random.integers(1000, size=(1, TOKENS), dtype="int32")
@@ -148,6 +151,6 @@ if __name__ == "__main__":
     timing.start_races()
     for case in itertools.chain(image_cases(), text_cases()):
         rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
-        is_long = "eight" in case[0] or "integrated" in case[0]
+        is_long = "images" in case[0] or "integrated" in case[0]
         case[1][0].warm_up = 8 if is_long else 64  # By then XLA has taken over, if it will.
         timing.race(*case, rounds * (1 if is_long else 3))

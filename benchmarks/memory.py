@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers, ops
 
 import kgrad
-from benchmarks.timing import PeakMemory, in_fresh_process
+from benchmarks.timing import PeakMemory, in_fresh_process, settings
 
 OF_WEIGHTS = ("weight_gradient_norms", "fisher_diagonal")
 
@@ -98,6 +98,7 @@ def solver(kind, steps):
 
 
 def main():
+    print(settings())
     print("\n| work | sizes | peak, MB | time ratio |\n|---|---|--:|--:|")
     for function, name, sizes in [
         *(("query", name, (100_000, 1_000_000)) for name in ("gradient", "hessian", *OF_WEIGHTS)),

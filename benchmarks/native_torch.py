@@ -4,13 +4,17 @@ import keras
 import torch
 from torch.nn import functional
 
+from benchmarks.hardware import ACCELERATOR
 from benchmarks.networks import FACTOR, RATE
 
+DEVICE = "cuda" if ACCELERATOR and torch.cuda.is_available() else "cpu"
 COMPILERS = {"eager": lambda f: f}
 
 
 def tensor(array):
-    return torch.from_numpy(array).long() if array.dtype.kind == "i" else torch.from_numpy(array)
+    return torch.as_tensor(
+        array, dtype=torch.long if array.dtype.kind == "i" else None, device=DEVICE
+    )
 
 
 def dense(weights, x, activation):
@@ -56,7 +60,7 @@ def cross_lipschitz_step(weights, x, y):
     def loss(weights, x):
         logits = forward(weights, x)
         classes = logits.shape[1]
-        squares = pull(logits, x, torch.eye(classes) - 1 / classes).square().sum()
+        squares = pull(logits, x, torch.eye(classes, device=DEVICE) - 1 / classes).square().sum()
         return functional.cross_entropy(logits, y) + FACTOR * 2 * squares / (classes * len(x))
 
     return descend(weights, x, loss)
@@ -96,7 +100,7 @@ class Probed(keras.Model):
 
 def hessian_trace(u, x):
     (slopes,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-    return torch.einsum("ini->n", pull(slopes, x, torch.eye(x.shape[1])))
+    return torch.einsum("ini->n", pull(slopes, x, torch.eye(x.shape[1], device=DEVICE)))
 
 
 def laplacian_step(weights, x, y, operator=hessian_trace):

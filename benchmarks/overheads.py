@@ -28,7 +28,7 @@ def own_host_call(function, x):
         import tensorflow as tf
 
         return tf.ensure_shape(tf.numpy_function(function, [x], x.dtype), x.shape)
-    return ops.convert_to_tensor(function(x.detach().numpy()))
+    return ops.convert_to_tensor(function(x.numpy(force=True)))
 
 
 def bessel_step(name, call):

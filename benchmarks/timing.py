@@ -15,6 +15,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.hardware import ACCELERATOR, BACKEND
+
 TIE_ALLOWANCE = 1e-2
 # Freed arrays then go straight back to the system. glibc and oneDNN would keep them for the next
 # call, whose memory would not show.
@@ -34,17 +36,33 @@ class Contender:
 
 
 class PeakMemory:
-    """How far the process's resident memory rises, in MB. Linux only."""
+    """How far the accelerator's memory rises, in MB. On a CPU it is the process's, on Linux."""
 
     def __enter__(self):
         gc.collect()
+        synchronize()
+        if ACCELERATOR:
+            self._start = ACCELERATOR.start() / 2**20
+            return self
         ctypes.CDLL(None).malloc_trim(0)
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         self._start = _status("VmRSS")
         return self
 
     def __exit__(self, *_):
-        self.megabytes = _status("VmHWM") - self._start
+        synchronize()
+        peak = ACCELERATOR.peak() / 2**20 if ACCELERATOR else _status("VmHWM")
+        self.megabytes = peak - self._start
+
+
+def synchronize():
+    if ACCELERATOR:
+        ACCELERATOR.synchronize()
+
+
+def on_host(tensor):
+    """A tensor of any framework and device, as an array."""
+    return tensor.numpy(force=True) if hasattr(tensor, "is_cuda") else np.asarray(tensor)
 
 
 def _status(field):
@@ -57,8 +75,10 @@ def measure(run, with_memory=False):
     if hasattr(run, "measure"):
         return run.measure(with_memory)
     with PeakMemory() if with_memory else contextlib.nullcontext() as peak:
+        synchronize()
         started = time.perf_counter()
         fetch = run()
+        synchronize()
         seconds = time.perf_counter() - started
     return seconds, peak.megabytes if peak else 0.0, fetch()
 
@@ -133,13 +153,12 @@ def in_fresh_process(module, *arguments, for_memory=True):
 
 
 def settings():
-    """What a figure depends on besides the machine."""
-    import keras
-
-    if keras.config.backend() != "tensorflow":
-        return f"Back end: {keras.config.backend()}."
+    """What a figure depends on besides the code."""
+    device = f"Device: {ACCELERATOR.name if ACCELERATOR else f'{os.cpu_count()} CPU cores'}."
+    if BACKEND != "tensorflow":
+        return f"{device} Back end: {BACKEND}."
     from tensorflow.python.util import _pywrap_util_port
 
     if not _pywrap_util_port.IsMklEnabled():
-        return "Back end: TensorFlow, with oneDNN off."
-    return "Back end: TensorFlow, with oneDNN on. Its pool hides the memory of a race."
+        return f"{device} Back end: TensorFlow, with oneDNN off."
+    return f"{device} Back end: TensorFlow, with oneDNN on. Its pool hides the memory of a race."

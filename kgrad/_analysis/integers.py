@@ -80,7 +80,11 @@ def as_tensors(
             return leaf
         numeric = is_float(spec) if spec is not None else alone and _is_integer(leaf)
         if numeric or is_float(leaf):
-            return ops.convert_to_tensor(leaf, float_dtype(model))
+            dtype = float_dtype(model)  # NumPy's float64 must not reach a device that has none.
+            is_array = isinstance(leaf, np.ndarray)
+            return ops.convert_to_tensor(
+                leaf.astype(dtype, copy=False) if is_array else leaf, dtype
+            )
         return ops.convert_to_tensor(leaf)
 
     return tree.pack_sequence_as(x, list(map(convert, leaves, declarations(model, x))))

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import keras
 
-from kgrad._backend import native
+from kgrad._backend import devices, native
 from kgrad._backend.interface import Program, Tier
 from kgrad._core.protocols import Differentiates
 from kgrad._structure.layer_tree import all_layers, layer_sites
@@ -27,7 +27,9 @@ class Tiers:
     def __init__(self, model: keras.Layer) -> None:
         self._runs: collections.Counter[Hashable] = collections.Counter()
         self._brief = self._lasting = program_for(model)
-        if not _has_loop(model):
+        # On an accelerator, JAX would compile the same program twice.
+        has_cheaper_way = native.compiles_without_xla or devices.free_memory() is None
+        if has_cheaper_way and not _has_loop(model):
             self._brief = native.program(Tier.BRIEF)
 
     def next_for(self, shape: Hashable, batches: int) -> Program:

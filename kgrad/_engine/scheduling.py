@@ -33,7 +33,8 @@ def outcomes(steps: Iterable[Step], start: Start[Result]) -> Iterator[tuple[Step
     parts = itertools.chain.from_iterable(map(_parts, steps))
     started = ((step, _if_it_fits(step, start, step)) for step in parts)
     for step, pending in ahead(started, 1 if devices.shares_batches else devices.count()):
-        if found := pending and _if_it_fits(step, pending[0]):
+        found: list[Result] = _if_it_fits(step, pending[0]) if pending else []
+        if found:
             yield step, found[0]
         else:
             gc.collect()  # The error's frames may still hold the tensors.

@@ -93,7 +93,7 @@ def losses_and_gradients(
     f: Losses, weights: Sequence[keras.Variable], scale: Any = None, **options: bool
 ) -> tuple[list[Tensor], Any, list[list[Tensor | None]]]:
     """The losses, the auxiliary result, and the gradients of `scale` times each loss."""
-    run, gradients = WeightPass(f, weights, **options), []
+    run, gradients = WeightPass(f, weights, (), **options), []
     for at, loss in enumerate(run.y):
         upstreams = [None] * len(run.y)
         upstreams[at] = ops.ones_like(loss) if scale is None else scale

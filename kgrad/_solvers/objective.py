@@ -68,7 +68,9 @@ class Objective:
             self.best, self.lowest = vector.copy(), loss
 
     def assign_best(self) -> None:
-        for weight, part in zip(self.weights, np.split(self.best, self.ends[:-1])):
+        for weight, part in zip(
+            self.weights, np.split(self.best.astype(self.dtype), self.ends[:-1])
+        ):
             weight.assign(ops.convert_to_tensor(part.reshape(weight.shape), weight.dtype))
 
     def run(

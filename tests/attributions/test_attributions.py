@@ -84,7 +84,7 @@ def test_integrated_gradients_agree_with_captum():
     w1, b1, w2, b2 = (torch.tensor(weight) for weight in model.get_weights())
     peer = captum.IntegratedGradients(lambda x: torch.relu(x @ w1 + b1) @ w2 + b2)
     expected = peer.attribute(torch.tensor(X), target=2, n_steps=32, method="gausslegendre")
-    close(kgrad.integrated_gradients(model, X, target=2, steps=32).values, expected.numpy())
+    close(kgrad.integrated_gradients(model, X, target=2, steps=32).values, expected)
 
 
 def test_baselines_dicts_text_and_streams():

@@ -209,7 +209,7 @@ def hidden(forward, slope):
 )
 def test_a_fault_is_found_in_a_column_of_any_scale(forward, slope, scales, sign):
     x, signs = (1 + np.abs(normal(4, 3))) * scales, np.array([sign, 1, 1], "float32")
-    rule = hidden(forward, lambda x: slope(x) * signs)
+    rule = hidden(forward, lambda x: ops.multiply(slope(x), signs))
     assert kgrad.check_gradients(rule, x, raise_on_failure=False).passed == (sign == 1)
 
 

@@ -8,6 +8,10 @@ def to_numpy(structure):
     return tree.map_structure(lambda x: x if x is None else ops.convert_to_numpy(x), structure)
 
 
+def _on_host(value):
+    return ops.convert_to_numpy(value) if ops.is_tensor(value) else value
+
+
 def close(actual, expected, rtol=1e-4, atol=1e-5):
     """Equal in structure, shape and value."""
     if isinstance(actual, dict | list | tuple):
@@ -18,7 +22,10 @@ def close(actual, expected, rtol=1e-4, atol=1e-5):
         assert actual is expected
     else:
         actual, expected = (
-            np.asarray(ops.convert_to_numpy(v) if ops.is_tensor(v) else v, "float64")
+            np.asarray(
+                tree.map_structure(_on_host, v) if isinstance(v, list | tuple) else _on_host(v),
+                "float64",
+            )
             for v in (actual, expected)
         )
         assert expected.shape in (actual.shape, ())

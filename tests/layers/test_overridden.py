@@ -168,7 +168,7 @@ def test_the_named_rules_equal_captums_on_a_residual_network(rule):
     method = attr.GuidedBackprop if rule == "guided" else attr.Deconvolution
     expected = method(Twin()).attribute(torch.tensor(x).permute(0, 3, 1, 2).requires_grad_(), 1)
     overridden = kgrad.Overridden(model, by_activation={"relu": rule})
-    close(kgrad.gradient(overridden, x, target=1), expected.permute(0, 2, 3, 1).detach().numpy())
+    close(kgrad.gradient(overridden, x, target=1), expected.permute(0, 2, 3, 1).numpy(force=True))
     with pytest.raises(ValueError, match="linear=False"):
         kgrad.jvp(overridden, x, 1.0)
 

@@ -77,7 +77,7 @@ def torch_square(style):
     def backward(context, upstream):
         (x,) = context.saved_tensors
         if style == "numpy":
-            return upstream * torch.from_numpy(2 * x.detach().numpy())
+            return upstream * upstream.new_tensor(2 * x.detach().cpu().numpy())
         if style == "unrecorded":
             with torch.no_grad():
                 return upstream * 2 * x

@@ -51,11 +51,6 @@ class JaxBackend(Backend):
     traces_rules = traces_cheaply = True
     lacking_op, past_kernels = staticmethod(lacking_op), staticmethod(past_kernels)
 
-    @functools.cached_property
-    def brief_runs(self) -> int:  # type: ignore[override]
-        # Compiling with less care was measured only on a CPU.
-        return Backend.brief_runs if jax.default_backend() == "cpu" else 0
-
     def vjp(
         self, fn: FlatFunction, primals: list[Tensor], variables: Sequence[keras.Variable] = ()
     ) -> tuple[list[Tensor], Pullback, Any]:

@@ -36,6 +36,7 @@ def program(tier: Tier, keeps_effects: bool) -> Program:
         return result, {at: x for at, (variable, x) in present if id(variable) in scope.assignments}
 
     # A brief program is compiled too, since eagerly each op would be compiled on its own.
+    # What these options save and cost was measured only on a CPU.
     is_quick = tier is Tier.BRIEF and jax.default_backend() == "cpu"
     options = {"compiler_options": _QUICK_COMPILING} if is_quick else {}
     compiled = pure if tier is Tier.WITHOUT_XLA else jax.jit(pure, **options)

@@ -152,6 +152,8 @@ def _scatter_reduce(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tens
 
 def _apply(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
     is_foreign = issubclass(kind, torch.autograd.Function) and kind not in _OWN_FUNCTIONS
+    # Up to torch 2.11, `checkpoint` keeps its inputs in a function that has no backward pass.
+    is_foreign &= kind.__name__ != "_NoopSaveInputs"
     if is_foreign and _thread.is_repeated and torch.is_grad_enabled():
         return followed(original, kind, *args, **kwargs)
     return original(kind, *args, **kwargs)
