@@ -17,7 +17,7 @@ for backend in options.backends:
     for command in (
         ["benchmarks.large", options.rounds],
         ["benchmarks.speed", "", options.rounds, options.xplique],
-        *([f"benchmarks.{name}"] for name in ("first_call", "training", "methods")),
+        *([f"benchmarks.{name}"] for name in ("first_call", "training", "cycle_gan", "methods")),
         *([f"benchmarks.{name}"] for name in ("memory", "reversible", "attention")),
     ):
         subprocess.run([sys.executable, "-m", *command], env=environment, check=True)

@@ -14,7 +14,7 @@ import numpy as np
 from kgrad._analysis.snapshot import Place, Snapshot
 from kgrad._backend.keras_internals import BOOKKEEPING
 from kgrad._core.protocols import TakesSteps
-from kgrad._structure.layer_tree import has_own_build
+from kgrad._structure.layer_tree import all_layers, has_own_build
 
 _STATEFUL = (keras.Variable, keras.Layer, keras.Metric, keras.Optimizer, keras.random.SeedGenerator)
 
@@ -28,6 +28,10 @@ class PythonState:
         # Other threads use the global generators too, so they are left alone without a reason.
         self._generators = [*snapshot.generators(), *[random, np.random] * snapshot.may_draw]
         self._draws = list(map(_state_of, self._generators))
+        layers = snapshot.found(keras.Layer) if "trainable" in snapshot.names else []
+        # Setting a layer's flag sets those inside it too, so the outer ones go first.
+        parts = (part for layer in layers for part in (*all_layers(layer), *layer.weights))
+        self._trainable = [(part, part.trainable) for part in parts]
 
     def has_drawn(self) -> bool:
         """Whether one of Python's or NumPy's generators has moved on."""
@@ -46,6 +50,9 @@ class PythonState:
             return  # The code has made a layer at its first run, and would make a second one.
         for place, before in changed:
             _put_back(place, before)
+        for part, is_trainable in self._trainable:
+            if part.trainable != is_trainable:
+                part.trainable = is_trainable
         for generator, state in zip(self._generators, self._draws):
             _setter_of(generator)(state)
 

@@ -36,6 +36,8 @@ def reads_of(code: types.CodeType) -> Reads:
     inner = [reads_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     steps = list(dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname in _LOADS}
+    # Code that freezes a layer changes which weights its own later lines train.
+    names.update({"trainable"}.intersection(code.co_names))
     for constant in code.co_consts:
         listed = constant if isinstance(constant, tuple | frozenset) else [constant]
         names.update(each for each in listed if isinstance(each, str) and each.isidentifier())

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from keras import ops, tree
 
-from kgrad._attributions.padding import Padding
 from kgrad._backend import Tensor, devices
 from kgrad._core.linearization import Linearization
 from kgrad._core.structures import replace_leaves
@@ -21,6 +20,7 @@ from kgrad._engine.query import Batch, Query
 from kgrad._engine.scheduling import ahead, outcomes
 from kgrad._engine.shapes import Shapes
 from kgrad._function.model_function import ForwardPass
+from kgrad._function.padding import Padding
 from kgrad._function.targets import class_of
 from kgrad._operators.leading_affine import LeadingAffine
 from kgrad._structure.layer_tree import uses_dtype

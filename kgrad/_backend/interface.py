@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import enum
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from kgrad._backend.keras_scopes import Scope
 
 Tensor = Any
 FlatFunction = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
-Pullback = Callable[[list[Tensor | None]], list[Tensor | None]]
+Pullback = Callable[[list[Tensor | None], Sequence[bool] | None], list[Tensor | None]]
 FlatRule = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
 Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], list[Any]], Any]
 Flat = Callable[[list[Tensor]], list[Tensor]]
@@ -68,7 +69,8 @@ class Backend(abc.ABC):
         """Run `fn(primals) -> (outputs, aux)`; return the outputs, a pullback and `aux`.
 
         The pullback can be called many times and differentiated. An upstream of `None` is zeros. It
-        returns a gradient for each primal, then each variable; `None` where there is no path.
+        returns a gradient for each primal, then each variable; `None` where there is no path. Its
+        second argument may flag the gradients that are wanted, so that the others cost nothing.
         """
 
     def vjp_apart(
@@ -289,6 +291,15 @@ class Backend(abc.ABC):
     def is_frozen_by_trace(self, variable: keras.Variable) -> bool:
         """Whether the running trace would treat the variable as a constant."""
         return False
+
+
+def only_wanted(
+    pull: Callable[[list[Tensor]], Any], sources: list[Tensor], wanted: Sequence[bool] | None
+) -> list[Tensor | None]:
+    """`pull` of the `wanted` sources, with `None` in the places of the others."""
+    flags = [True] * len(sources) if wanted is None else wanted
+    found = iter(pull(list(itertools.compress(sources, flags))))
+    return [next(found) if is_wanted else None for is_wanted in flags]
 
 
 def _as_tensor(array: Any) -> Tensor:

@@ -139,6 +139,10 @@ def shallow_copy(loss: keras.Loss) -> keras.Loss:
     return twin
 
 
+def takes_logits(loss: keras.Loss) -> bool:
+    return bool(loss._fn_kwargs.get("from_logits"))
+
+
 def from_logits(loss: keras.Loss) -> keras.Loss:
     """A copy of a stock cross-entropy that takes logits."""
     twin = shallow_copy(loss)

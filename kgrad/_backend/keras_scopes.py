@@ -137,14 +137,14 @@ class Scope(keras.StatelessScope):
             keras.Layer.add_loss(layer, loss)
 
 
-def _innermost() -> Any:
+def innermost_scope() -> Any:
     """The innermost stateless scope, which need not be kgrad's, or `None`."""
     with keras.StatelessScope(initialize_variables=False) as probe:
         return probe.original_scope
 
 
 def _open_scopes() -> Iterator[Any]:
-    scope = _innermost()
+    scope = innermost_scope()
     while scope is not None:
         yield scope
         scope = scope.original_scope
@@ -161,14 +161,21 @@ def outside_scopes() -> Iterator[None]:
 
 def in_own_scope() -> bool:
     """Whether the innermost stateless scope is a `Scope`."""
-    return _open.scope is not None and _open.scope is _innermost()
+    return _open.scope is not None and _open.scope is innermost_scope()
 
 
 def _add_loss(original: Any, layer: keras.Layer, loss: Any) -> None:
     losses = keras.tree.flatten(loss)
     if not all(map(keras.ops.is_tensor, losses)):
         original(layer, loss)  # This raises Keras's own error.
-    _innermost().added_losses += [(layer, each) for each in losses]
+    innermost_scope().added_losses += [(layer, each) for each in losses]
+
+
+def own_losses(layer: keras.Layer, scope: Any) -> list[Tensor]:
+    """The terms that the layer itself has added. `scope` is the innermost."""
+    if isinstance(scope, Scope):
+        return [loss for owner, loss in scope.added_losses if owner is layer]
+    return layer._get_own_losses()
 
 
 def _loss_patches() -> Table:
@@ -177,10 +184,8 @@ def _loss_patches() -> Table:
         private("keras", name, "differentiate a layer that calls `add_loss`")
     return {
         (keras.Layer, "add_loss"): _add_loss,
-        (keras.Layer, "_clear_losses"): lambda _, layer: _innermost().clear_losses(layer),
-        (keras.Layer, "_get_own_losses"): lambda _, layer: [
-            loss for owner, loss in _innermost().added_losses if owner is layer
-        ],
+        (keras.Layer, "_clear_losses"): lambda _, layer: innermost_scope().clear_losses(layer),
+        (keras.Layer, "_get_own_losses"): lambda _, layer: own_losses(layer, innermost_scope()),
     }
 
 
@@ -196,13 +201,13 @@ def patch_scopes(table: Table | Callable[[], Table]) -> None:
 
 def scoped_value(variable: keras.Variable) -> tuple[bool, Tensor | None]:
     """Whether a stateless scope is open, and the value that it gives `variable`."""
-    scope = _innermost()
+    scope = innermost_scope()
     return (False, None) if scope is None else (True, scope.get_current_value(variable))
 
 
 def current_values(variables: Iterable[keras.Variable]) -> list[Tensor]:
     """What the variables read as, but not cast to the dtype of a layer that is running."""
-    scope = _innermost()
+    scope = innermost_scope()
 
     def value_of(variable: keras.Variable) -> Tensor:
         value = None if scope is None else scope.get_current_value(variable)
@@ -219,7 +224,7 @@ def _own_value(variable: keras.Variable) -> Tensor | None:
 
 
 def in_stateless_scope() -> bool:
-    return _innermost() is not None
+    return innermost_scope() is not None
 
 
 def scoped_values() -> dict[int, Tensor]:
@@ -234,7 +239,7 @@ def has_other_values() -> bool:
 
 def in_user_scope() -> bool:
     """Whether other weights are in place for a result, and not just for a probe."""
-    return getattr(_innermost(), "is_in_place", False)
+    return getattr(innermost_scope(), "is_in_place", False)
 
 
 def in_discovery() -> bool:

@@ -85,6 +85,21 @@ def weights_known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def innermost_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that do the work: inside loss scaling, a `MultiOptimizer` or a trainer's group."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    parts = getattr(optimizer, "optimizers", None) if inner is None else [inner]
+    return [optimizer] if parts is None else [o for p in parts for o in innermost_optimizers(p)]
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each weight with its average, if the optimizer has `use_ema`."""
+    if not (optimizer.use_ema and optimizer.built):
+        return []
+    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average)
+    return [(weight, average) for weight, average in pairs if average is not None]
+
+
 def clear_losses(layer: keras.Layer) -> None:
     layer._clear_losses()
 

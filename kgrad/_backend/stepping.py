@@ -63,6 +63,14 @@ class Stepping:
         """What `run` sets up around a step, for a run of it in a scope that is thrown away."""
         return contextlib.nullcontext()
 
+    def untraced(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which an eager branch or loop runs as Python, and so sees values."""
+        return contextlib.nullcontext()
+
+    def on_replicas(self, model: keras.Model, action: Callable[[], object]) -> None:
+        """Outside a step, run code that steps an optimizer."""
+        action()
+
     def creating(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         """A context in which new variables are laid out over the model's devices."""
         return contextlib.nullcontext()
@@ -89,6 +97,10 @@ class Stepping:
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
         return tensors
+
+    def pooling(self, metrics: Sequence[keras.Metric]) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the metrics' results are those of all processes together."""
+        return contextlib.nullcontext()
 
     def start_replicas(self, weights: Sequence[keras.Variable]) -> None:
         """Give each replica the weights of the first."""

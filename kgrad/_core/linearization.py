@@ -87,6 +87,8 @@ class Linearization:
         self.is_scaled = half or any(dtype_of(output) == "float16" for output in self.outputs)
         #: For each source, whether a path leads from it to `y`. Known after the first pull.
         self.connected = [True] * len(self._sources)
+        #: For each source, whether the next pulls need its gradient. `None` stands for all.
+        self.wanted: Sequence[bool] | None = None
 
     def pull(self, upstreams: Sequence[Tensor | None]) -> list[Tensor]:
         """The vector-Jacobian product, with what float16 would flush to zero recovered."""
@@ -165,7 +167,7 @@ class Linearization:
             for up, y in zip(upstreams, self.outputs)
         ]
         with _refusing(lambda: self._order), first_order(False):  # A rule may make any pass.
-            gradients = self._pullback(cast)
+            gradients = self._pullback(cast, self.wanted)
         pullbacks.note(self._order)
         self.connected = [gradient is not None for gradient in gradients]
         # A function that takes derivatives may rightly be constant. Any other has lost its input.

@@ -8,8 +8,12 @@ import contextlib
 import enum
 
 import keras
+import numpy as np
 
 from kgrad._core.types import Structure
+
+#: For each optimizer that steps, its weights with their gradients, or `None` for no path.
+Handed = list[list[tuple[keras.Variable, np.ndarray | None]]]
 
 
 class Adds(enum.Flag):
@@ -70,6 +74,10 @@ class TakesSteps:
     @property
     def _has_own_step(self) -> bool:
         """Whether that step may minimise something other than the compiled loss."""
+        raise NotImplementedError
+
+    def _handed_gradients(self, batch: Structure) -> Handed:
+        """What the step on these arrays would first hand to each optimizer. It changes nothing."""
         raise NotImplementedError
 
 

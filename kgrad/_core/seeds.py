@@ -1,24 +1,28 @@
-"""The seeds that are saved with the weights, so that a resumed run draws the same numbers."""
+"""The seeds and settings that are saved with the weights, so that a resumed run goes on alike."""
 
 from typing import Any
 
 import keras
 
-SEED_PREFIX = "seed_"
+from kgrad._backend.keras_scopes import is_seed_state
+
+PREFIXES = ("seed_", "setting_")
 
 
 def save_seeds(model: keras.Model, store: Any) -> None:
-    for index, variable in enumerate(_seed_states(model)):
-        store[f"{SEED_PREFIX}{index}"] = variable.numpy().astype("int64")
+    for key, variable in _unsaved(model).items():
+        store[key] = variable.numpy().astype("int64" if is_seed_state(variable) else "float32")
 
 
 def load_seeds(model: keras.Model, store: Any) -> None:
-    for index, variable in enumerate(_seed_states(model)):
-        if (key := f"{SEED_PREFIX}{index}") in store.keys():  # noqa: SIM118 (a store is not a dict)
+    for key, variable in _unsaved(model).items():
+        if key in store.keys():  # noqa: SIM118 (a store is not a dict)
             variable.assign(store[key][...].astype(variable.dtype))
 
 
-def _seed_states(model: keras.Model) -> list[keras.Variable]:
-    """The seed generators' states, which a resumed run needs and Keras does not save."""
+def _unsaved(model: keras.Model) -> dict[str, keras.Variable]:
+    """By their keys, the variables that are no weights, which Keras does not save."""
     weights = set(map(id, model.weights))
-    return [variable for variable in model.variables if id(variable) not in weights]
+    others = [variable for variable in model.variables if id(variable) not in weights]
+    kinds = filter(is_seed_state, others), (each for each in others if not is_seed_state(each))
+    return {f"{p}{at}": v for p, kind in zip(PREFIXES, kinds) for at, v in enumerate(kind)}

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from kgrad._backend.keras_internals import (
     compiled_loss_terms,
     from_logits,
     shallow_copy,
+    takes_logits,
 )
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.calling import trains_in_fit
@@ -49,6 +51,8 @@ _CROSS_ENTROPIES = {
         keras.losses.sparse_categorical_crossentropy,
     ),
 }
+# Beyond this lead of a logit, float32 begins to round away the other classes' probabilities.
+_LEAD = 9.0
 
 
 def total_loss(
@@ -67,14 +71,18 @@ def total_loss(
     sharing = model._sharing_pass() if isinstance(model, SharesPass) else contextlib.nullcontext()
     with sharing, suitable_kernels(all_layers(model)):
         y_pred = edit(model(x, training=training and trains_in_fit(model)))
-        return _compute_loss(model, x, y, y_pred, sample_weight, training)
+        return _total_of(model, x, y, y_pred, sample_weight, training)
 
 
-def _compute_loss(model: keras.Model, *arguments: Structure) -> Tensor:
+def _total_of(model: keras.Model, *arguments: Structure) -> Tensor:
+    return ops.sum(compute_loss(model, *arguments)) * native.replica_count()
+
+
+def compute_loss(model: keras.Model, *arguments: Structure) -> Tensor:
     """Call the model's `compute_loss`, without the last argument if it takes no `training`."""
     takes_mode = "training" in inspect.signature(model.compute_loss).parameters
     mode = {"training": arguments[-1]} if takes_mode else {}
-    return ops.sum(model.compute_loss(*arguments[:-1], **mode)) * native.replica_count()
+    return model.compute_loss(*arguments[:-1], **mode)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +98,9 @@ class DataLoss:
     #: Whether a stock cross-entropy is taken at the logits. On JAX and torch, `fit` clips the
     #: probabilities instead, and so gives a confidently wrong example no gradient.
     is_unclipped: bool = False
+    #: Whether such a term keeps its gradient's direction, though not its size, however confident
+    #: the logits are.
+    is_unsaturated: bool = False
     x: Structure = None
     y: Structure = None
     sample_weight: Structure = None
@@ -166,7 +177,7 @@ class DataLoss:
         if self.is_unclipped:
             by_output = dict(zip(map(id, tree.flatten(outputs)), heads))
             terms = [_at_logits(term, by_output.get(id(term.y_pred), Head())) for term in terms]
-        return list(map(fraction_of, terms))
+        return list(map(fraction_of, map(_unsaturated, terms) if self.is_unsaturated else terms))
 
     def with_own_logits(self, function: ModelFunction, run: ForwardPass) -> ForwardPass:
         """`run`, keeping only the logits that a cross-entropy reads in place of an output."""
@@ -226,7 +237,7 @@ class DataLoss:
         if self.compiled is not None:
             taps.append(Tap(self.compiled, "call", compiled_terms, around=True))
         with Scope(), tapped(taps):
-            return _compute_loss(self.owner, self.x, self.y, outputs, self.sample_weight, False)
+            return _total_of(self.owner, self.x, self.y, outputs, self.sample_weight, False)
 
     def _terms(self, function: ModelFunction, outputs: Structure) -> list[LossTerm]:
         if self.y is None or (self.given is None and self.compiled is None):
@@ -279,11 +290,29 @@ def _at_logits(term: LossTerm, head: Head) -> LossTerm:
     return term._replace(loss=from_logits(term.loss), y_pred=logits)
 
 
+def _unsaturated(term: LossTerm) -> LossTerm:
+    """A stock cross-entropy of logits, with the leading one moved to within `_LEAD` of the next."""
+    fn = getattr(term.loss, "fn", None)
+    kind = next((kind for kind, functions in _CROSS_ENTROPIES.items() if fn in functions), None)
+    if kind is None or not takes_logits(term.loss):
+        return term
+    z = at_least_float32(term.y_pred)
+    if kind == "sigmoid":
+        moved = ops.clip(z, -_LEAD, _LEAD)
+    else:
+        axis = getattr(term.loss, "axis", -1)
+        is_top = ops.cumsum(ops.ones_like(z, "int32"), axis) - 1 == ops.argmax(z, axis, True)
+        moved = ops.minimum(z, ops.max(ops.where(is_top, -math.inf, z), axis, True) + _LEAD)
+    logits = ops.stop_gradient(moved) + (z - ops.stop_gradient(z))
+    return term._replace(y_pred=with_mask(logits, get_mask(term.y_pred)))
+
+
 class _FunctionLoss(keras.Loss):
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         # The name becomes a TensorFlow scope, which cannot be "<lambda>" or start with "_".
         super().__init__(name=getattr(function, "__name__", "loss").strip("<>_") or "loss")
-        self._function = function
+        # These are named as in Keras's own wrapper, so that `from_logits` works on both.
+        self.fn, self._fn_kwargs = function, dict[str, Any]()
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         # As `compile` does for a function: line up a last axis of size one.
@@ -291,7 +320,7 @@ class _FunctionLoss(keras.Loss):
             y_pred = y_pred[:, None]
         if len(y_true.shape) == len(y_pred.shape) - 1 and y_pred.shape[-1] == 1:
             y_true = y_true[..., None]
-        return self._function(y_true, y_pred)
+        return self.fn(y_true, y_pred, **self._fn_kwargs)
 
 
 def _as_loss(loss: LossLike) -> keras.Loss:

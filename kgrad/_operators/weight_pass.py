@@ -1,21 +1,22 @@
 """One pass of a function without arguments, differentiated in the variables that it reads."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from kgrad._backend import Tensor, native, steps
 from kgrad._backend.keras_scopes import Scope, current_values, stored_value
 from kgrad._core.linearization import Linearization
-from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import tracing
-from kgrad._core.structures import describe, replace_leaves
+from kgrad._core.structures import describe, distinct
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._function.detours import without_detours
+from kgrad._operators.auxiliary import Carrier, split_aux
 
 #: Returns scalars to differentiate, and anything else.
 Losses = Callable[..., tuple[list[Tensor], Any]]
@@ -44,7 +45,7 @@ class WeightPass:
         finds_detours: bool = True,
     ) -> None:
         self._weights, self._scope = weights, Scope()
-        values, auxes = current_values(weights), []
+        values, runs, carrier = current_values(weights), [], Carrier()
         is_watched = steps.watches_variables and all(
             value is stored_value(weight) for weight, value in zip(weights, values)
         )
@@ -56,28 +57,30 @@ class WeightPass:
             else:
                 with tracing(of_weights=True), scope:
                     y, aux = f(*point[: len(inputs)])
-            auxes.append((tree.flatten(aux), aux, scope))
+            runs.append((aux, scope))
             return y
 
         def with_tensors(values: list[Tensor]) -> tuple[Structure, Any]:
             y = without_detours(run, values) if finds_detours else run(values)
-            leaves, _, self._scope = auxes[0]
-            tensors = list(filter(ops.is_tensor, leaves))
-            return y, (tensors, list(map(get_mask, tensors)), self._scope.effects())
+            aux, self._scope = runs[0]
+            return y, (carrier.tensors_of(aux), self._scope.effects())
 
         point, variables = ([*inputs], weights) if is_watched else ([*inputs, *values], ())
         self._linearized = Linearization(
             with_tensors, point, variables=variables, half=half, apart=apart
         )
-        tensors, masks, self._effects = self._linearized.aux
-        leaves, aux, _ = auxes[0]
-        positions = [at for at, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
-        tensors = list(map(with_mask, map(steps.released, tensors), masks))
-        self.aux = replace_leaves(aux, positions, tensors) if positions else aux
+        carried, self._effects = self._linearized.aux
+        self.aux = carrier.rebuilt(carried, steps.released)
         self.y = list(map(steps.released, self._linearized.y))
 
-    def pull(self, upstreams: Sequence[Tensor | None], is_last: bool) -> list[Tensor | None]:
-        """A gradient for each weight, or `None` where there is no path."""
+    def pull(
+        self,
+        upstreams: Sequence[Tensor | None],
+        is_last: bool,
+        wanted: Sequence[bool] | None = None,
+    ) -> list[Tensor | None]:
+        """A gradient for each weight, or `None` where there is no path or it is not `wanted`."""
+        self._linearized.wanted = wanted
         is_last &= not self._linearized.is_scaled
         with native.last_pull() if is_last else contextlib.nullcontext():
             gradients = self._linearized.pull(upstreams)
@@ -90,20 +93,31 @@ class WeightPass:
 
 
 def losses_and_gradients(
-    f: Losses, weights: Sequence[keras.Variable], scale: Any = None, **options: bool
+    f: Losses,
+    parts: Sequence[Sequence[keras.Variable]],
+    scales: Sequence[Any] = (None,),
+    **options: bool,
 ) -> tuple[list[Tensor], Any, list[list[Tensor | None]]]:
-    """The losses, the auxiliary result, and the gradients of `scale` times each loss."""
+    """The losses, the auxiliary result, and the gradients of each loss times its scale.
+
+    Each loss has its own list of weights and its own scale, unless there is just one for all.
+    """
+    weights = distinct(itertools.chain(*parts))
     run, gradients = WeightPass(f, weights, (), **options), []
-    for at, loss in enumerate(run.y):
+    for at, (loss, (part, scale)) in enumerate(zip(run.y, itertools.cycle(zip(parts, scales)))):
         upstreams = [None] * len(run.y)
         upstreams[at] = ops.ones_like(loss) if scale is None else scale
-        gradients.append(run.pull(upstreams, is_last=at == len(run.y) - 1))
-    if all(gradient is None for each in gradients for gradient in each):
-        raise ValueError(
-            f"The loss depends on none of the weights, such as '{weights[0].path}'. Call the model "
-            "inside the function: what was computed outside it is a constant. `stop_gradient`, "
-            "rounding and `argmax` also cut the path."
-        )
+        wanted = set(map(id, part))
+        flags = [id(weight) in wanted for weight in weights]
+        found = dict(zip(map(id, weights), run.pull(upstreams, at == len(run.y) - 1, flags)))
+        gradients.append([found[id(weight)] for weight in part])
+    for at, part in enumerate(parts):
+        if all(gradient is None for each in gradients[at :: len(parts)] for gradient in each):
+            raise ValueError(
+                f"The loss depends on none of the weights, such as '{part[0].path}'. Call the "
+                "model inside the function: what was computed outside it is a constant. "
+                "`stop_gradient`, rounding and `argmax` also cut the path."
+            )
     run.finish()
     return run.y, run.aux, gradients
 
@@ -113,19 +127,23 @@ def one_loss(f: Callable[[], Any], has_aux: bool) -> Losses:
     _require_function(f)
 
     def losses() -> tuple[list[Tensor], Any]:
-        value, aux = _with_aux(f(), has_aux)
+        value, aux = split_aux(f()) if has_aux else (f(), None)
         return [_require_scalar(value)], aux
 
     return losses
 
 
-def several_losses(f: Callable[[], Any], has_aux: bool) -> Losses:
+def several_losses(f: Callable[[], Any], has_aux: bool, count: int | None = None) -> Losses:
     _require_function(f)
 
     def losses() -> tuple[list[Tensor], Any]:
-        values, aux = _with_aux(f(), has_aux)
-        if not isinstance(values, list) or not values:
-            raise ValueError(f"`f` must return a list of losses. It returned {describe(values)}.")
+        values, aux = split_aux(f()) if has_aux else (f(), None)
+        is_list = isinstance(values, list | tuple if count else list)
+        if not is_list or not values or len(values) != (count or len(values)):
+            each = f", one for each of the {count} parts" if count else ""
+            raise ValueError(
+                f"`f` must return a list of losses{each}. It returned {describe(values)}."
+            )
         return list(map(_require_scalar, values)), aux
 
     return losses
@@ -138,17 +156,6 @@ def _require_function(f: Any) -> None:
             "loss(y, model(x))`. A loss that was computed outside it has no gradient. "
             f"Received: f={describe(f)}"
         )
-
-
-def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
-    if not has_aux:
-        return result, None
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise ValueError(
-            "With `has_aux=True`, `f` must return a pair `(loss, anything_else)`. "
-            f"It returned {describe(result)}."
-        )
-    return result[0], result[1]
 
 
 def _require_scalar(value: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A scalar setting that a callback can change during training, with no retrace."""
+"""Scalar settings that a callback can change during training, with no retrace."""
 
 import math
 from typing import Any
@@ -9,6 +9,8 @@ from kgrad._backend import native
 from kgrad._backend.keras_scopes import stored_value
 from kgrad._core.types import Config
 from kgrad._settings.arguments import require_number
+
+_SETTINGS = "_settings"
 
 
 class FactorLayer(keras.Layer):
@@ -31,20 +33,60 @@ class FactorLayer(keras.Layer):
     @property
     def factor(self) -> keras.Variable:
         """The factor. Set it with `layer.factor = value` or `layer.factor.assign(value)`."""
-        if native.is_lent(self._factor):
-            raise RuntimeError(
-                f"JAX's `fit` holds the factor of '{self.name}' between batches, so a change now "
-                "would be lost. In the callback, read `self.model` first: that hands it back."
-            )
-        return self._factor
+        return _unless_lent(self._factor, self)
 
     @factor.setter
     def factor(self, value: float) -> None:
         self.factor.assign(require_number("factor", value, minimum=self._minimum_factor))
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        # As with seeds, `fit` carries the settings, but they are no weights.
+        return [*super().variables, *(each for each, _ in vars(self).get(_SETTINGS, {}).values())]
+
     def get_config(self) -> Config:
-        factor = self._initial_factor
-        if stored_value(self._factor) is not None and not native.is_lent(self._factor):
-            # Through `str`, 0.1 stays 0.1 rather than its float32 expansion.
-            factor = float(str(self._factor.numpy()))
-        return {**super().get_config(), "factor": factor}
+        return {**super().get_config(), "factor": _present(self._factor, self._initial_factor)}
+
+
+class Setting:
+    """A further such attribute of a `FactorLayer`. It reads as a variable, and is at least 0."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: FactorLayer | None, _: type) -> Any:
+        if layer is None:
+            return self
+        if self._name not in vars(layer).get(_SETTINGS, {}):
+            raise AttributeError(self._name)
+        return _unless_lent(vars(layer)[_SETTINGS][self._name][0], layer)
+
+    def __set__(self, layer: FactorLayer, value: Any) -> None:
+        number = require_number(self._name, value, minimum=0)
+        settings = vars(layer).setdefault(_SETTINGS, {})
+        if self._name in settings:
+            self.__get__(layer, type(layer)).assign(number)
+            return
+        start = keras.initializers.Constant(number)
+        variable = keras.Variable(start, (), layer.variable_dtype, False, False, name=self._name)
+        settings[self._name] = variable, number
+
+    def number(self, layer: FactorLayer) -> float:
+        """Its value, for a config."""
+        return _present(*vars(layer)[_SETTINGS][self._name])
+
+
+def _unless_lent(variable: keras.Variable, layer: keras.Layer) -> keras.Variable:
+    if native.is_lent(variable):
+        raise RuntimeError(
+            f"JAX's `fit` holds the {variable.name} of '{layer.name}' between batches, so a change "
+            "now would be lost. In the callback, read `self.model` first: that hands it back."
+        )
+    return variable
+
+
+def _present(variable: keras.Variable, initial: float) -> float:
+    if stored_value(variable) is None or native.is_lent(variable):
+        return initial
+    # Through `str`, 0.1 stays 0.1 rather than its float32 expansion.
+    return float(str(variable.numpy()))

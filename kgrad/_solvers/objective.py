@@ -10,6 +10,7 @@ from kgrad._backend import Tensor
 from kgrad._backend.interface import Program
 from kgrad._core.plain_layers import first_order
 from kgrad._core.state import isolated, run_program
+from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure, TensorFunction
 from kgrad._engine.programs import program_for
 from kgrad._engine.query import Batch
@@ -95,7 +96,7 @@ class Objective:
         """In a kernel, `f(*inputs)` at the weights `flat`, and its gradients in them and `flat`."""
         parts = ops.split(flat, self.ends[:-1].tolist()) if len(self.ends) > 1 else [flat]
         values = [ops.cast(ops.reshape(p, w.shape), w.dtype) for p, w in zip(parts, self.weights)]
-        with isolated(zip(self.weights, values)), first_order():
+        with isolated(zip(self.weights, values)) as scope, first_order():
             run = WeightPass(
                 lambda *given: ([f(*given)], None),
                 self.weights,
@@ -104,6 +105,15 @@ class Objective:
                 finds_detours=False,
             )
             found = run.pull([ops.ones_like(run.y[0])], is_last=True)
+        own = set(map(id, self.model.variables))
+        reads = (v for key, v in scope.reads.items() if key not in own)
+        if strays := [v.path for v in reads if v.trainable and is_float(v)]:
+            raise ValueError(
+                f"The loss reads the trainable variable(s) {strays[:5]}, which are no weights of "
+                f"model '{self.model.name}', and so would not be fitted. Make each a weight of a "
+                "layer, with `add_weight`. If it is meant to stay as it is, give it "
+                "`trainable=False`."
+            )
         if all(gradient is None for gradient in found):
             raise ValueError("The loss does not depend differentiably on any trainable weight.")
         gradients = [

@@ -1,5 +1,6 @@
-"""The gradient of the loss that `fit` minimises, with respect to the weights."""
+"""The gradient in the weights that a step of `fit` would follow."""
 
+import collections
 import functools
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ from kgrad._analysis.integers import as_tensors
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import Tier
 from kgrad._core.plain_layers import first_order
+from kgrad._core.protocols import TakesSteps
 from kgrad._core.state import isolated, run_program
 from kgrad._core.types import Structure
 from kgrad._data.arrays import narrowed
@@ -30,6 +32,11 @@ class BatchGradient:
         self.weights: list[keras.Variable] = list(model.trainable_weights)
         #: The ids of those that have no path to the loss.
         self.unreached: set[int] = set()
+
+    @property
+    def groups(self) -> list[list[keras.Variable]]:
+        """The weights that were measured, in a list for each optimizer."""
+        return [self.weights]
 
     def __call__(self, model: keras.Model, batches: Iterable[Structure]) -> dict[int, np.ndarray]:
         """The mean over `(x, y, sample_weight)` batches, by id of the weight."""
@@ -65,3 +72,28 @@ class BatchGradient:
         return [
             ops.zeros(w.shape, w.dtype) if gradient is None else gradient for w, gradient in pairs
         ]
+
+
+class StepGradient:
+    """The same for a trainer with a step of its own, which is run eagerly for it."""
+
+    def __init__(self) -> None:
+        self.groups: list[list[keras.Variable]] = []
+        self.unreached: set[int] = set()
+
+    def __call__(self, model: TakesSteps, batches: Iterable[Structure]) -> dict[int, np.ndarray]:
+        """For each weight, the mean over the batches in which its optimizer would step."""
+        totals: dict[int, np.ndarray] = {}
+        rows, reached, groups = collections.Counter[int](), set(), {}
+        for batch in batches:
+            count, data = count_rows(batch), keras.utils.pack_x_y_sample_weight(*batch)
+            for pairs in model._handed_gradients(data):
+                groups[tuple(id(weight) for weight, _ in pairs)] = [weight for weight, _ in pairs]
+                for weight, gradient in pairs:
+                    total = totals.setdefault(id(weight), np.zeros(weight.shape))
+                    rows[id(weight)] += count
+                    if gradient is not None:
+                        total += count * gradient
+                        reached.add(id(weight))
+        self.groups, self.unreached = list(groups.values()), set(totals) - reached
+        return {key: total / rows[key] for key, total in totals.items()}

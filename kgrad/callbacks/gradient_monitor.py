@@ -12,6 +12,7 @@ import numpy as np
 from kgrad._analysis.dry_runs import ensure_built
 from kgrad._analysis.integers import as_tensors
 from kgrad._backend.summaries import SummaryWriter
+from kgrad._core.protocols import TakesSteps
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data, Logs, Structure
 from kgrad._data.reading import as_in_step, read_batch
@@ -22,9 +23,9 @@ from kgrad._display.plots import Axes
 from kgrad._function.selection import require_preprocess
 from kgrad._settings.arguments import optional_count, require_count
 from kgrad._structure.inputs import check_shapes
-from kgrad._structure.layer_tree import require_known_step, unwrap, weight_paths
+from kgrad._structure.layer_tree import unwrap, weight_paths
 from kgrad._structure.tasks import preprocessor_of, setting_for
-from kgrad._weights.batch_gradient import BatchGradient
+from kgrad._weights.batch_gradient import BatchGradient, StepGradient
 from kgrad.callbacks._diagnosis import diagnose, layer_norms
 from kgrad.callbacks._sampling import SamplingCallback
 
@@ -33,9 +34,11 @@ _DEFAULT_BATCH_SIZE = 256
 
 
 class GradientMonitor(SamplingCallback):
-    """Measures the gradient of the compiled loss after each epoch, and warns of what is wrong.
+    """Measures the weights' gradients after each epoch, and warns of what is wrong.
 
-    It logs the total norm as "gradient_norm", and leaves training as it would have been.
+    It logs the total norm as "gradient_norm", and leaves training as it would have been. For a
+    `Trainer` with a step of your own, it measures what that step would first hand to each
+    optimizer.
 
     Args:
         x, y: The data to measure on, as for `fit`. By default the first training rows.
@@ -83,7 +86,6 @@ class GradientMonitor(SamplingCallback):
         self.findings: dict[int, list[str]] = {}
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        require_known_step(self.model, "`GradientMonitor`")
         self.history, self.findings = {}, {}
         self._warned: set[str] = set()
         self._writer = None if self.log_dir is None else SummaryWriter(self.log_dir)
@@ -151,10 +153,11 @@ class GradientMonitor(SamplingCallback):
                 layer,
                 lambda: model(as_tensors(model, first[0], differentiated=False), training=False),
             )
-        if data[1] is None and self._x is not None and model.loss is not None:
+        has_own_step = isinstance(model, TakesSteps) and model._has_own_step
+        if data[1] is None and self._x is not None and model.loss is not None and not has_own_step:
             raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
         # Measure once now, so that data which does not fit the model fails before training.
-        self._gradients = BatchGradient(model)
+        self._gradients = StepGradient() if has_own_step else BatchGradient(model)
         self._gradients(model, [first])
 
     def _split(self, batches: list[Structure]) -> Iterator[Structure]:
@@ -172,15 +175,19 @@ class GradientMonitor(SamplingCallback):
     def _measure(self, epoch: int) -> float:
         model = self.model
         by_id, paths = self._gradients(model, self._split(self._samples())), weight_paths(model)
-        weights = {paths[id(weight)]: weight for weight in self._gradients.weights}
+        groups = [{paths[id(weight)]: weight for weight in each} for each in self._gradients.groups]
+        weights = {path: weight for group in groups for path, weight in group.items()}
         gradients = {path: by_id[id(weight)] for path, weight in weights.items()}
         rows = {path: _statistics(gradients[path], weight) for path, weight in weights.items()}
         norms = {path: row["norm"] for path, row in rows.items()}
         total = float(np.linalg.norm(list(norms.values())))
         self.history[epoch] = rows
 
-        unreached = [path for path, w in weights.items() if id(w) in self._gradients.unreached]
-        found = dict(diagnose(norms, unreached))
+        found: dict[str, str] = {}
+        for group in groups:  # The gradients of two networks say nothing about each other.
+            unreached = [path for path, w in group.items() if id(w) in self._gradients.unreached]
+            for kind, sentence in diagnose({path: norms[path] for path in group}, unreached):
+                found[kind] = f"{found[kind]} {sentence}" if kind in found else sentence
         self.findings[epoch] = list(found.values())
         for kind in sorted(found.keys() - self._warned):
             self._warned.add(kind)

@@ -1,8 +1,11 @@
 """Derivatives along one direction. They take any shape, scalars too."""
 
+import dataclasses
+
 from kgrad._backend import native
 from kgrad._core.types import Structure, TensorFunction
-from kgrad._operators.formulas import Options
+from kgrad._operators.auxiliary import Carrier, split_aux
+from kgrad._operators.formulas import FirstOrder, Options
 from kgrad._operators.function_at_point import FunctionAtPoint, conform
 from kgrad._operators.table import derive
 
@@ -31,7 +34,7 @@ def gradient(f: TensorFunction, x: Structure, upstream: Structure = None) -> Str
 
 @native.untraced
 def value_and_gradient(
-    f: TensorFunction, x: Structure, upstream: Structure = None
+    f: TensorFunction, x: Structure, upstream: Structure = None, *, has_aux: bool = False
 ) -> tuple[Structure, Structure]:
     """`f(x)` and its `gradient`, from one forward pass.
 
@@ -39,17 +42,30 @@ def value_and_gradient(
         f: A function of one argument, or a model.
         x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
         upstream: Like `f(x)`; ones by default.
+        has_aux: Whether `f` returns `(y, aux)`, where `aux` is anything else.
 
     Returns:
-        The pair `(y, gradient)`.
+        The pair `(y, gradient)`, or `((y, aux), gradient)`.
 
     Examples:
         >>> pair = kgrad.ops.value_and_gradient(lambda x: x * x, 3.0)
         >>> [ops.convert_to_numpy(each).item() for each in pair]
         [9.0, 6.0]
     """
-    results = derive(FunctionAtPoint.of_function(f, x), ["value", "gradient"], Options(upstream))
-    return results["value"], results["gradient"]
+    subject = FunctionAtPoint.of_function(f, x)
+    if not has_aux:
+        results = derive(subject, ["value", "gradient"], Options(upstream))
+        return results["value"], results["gradient"]
+    carrier = Carrier()
+
+    def with_tensors(point: Structure) -> tuple[Structure, Structure]:
+        y, aux = split_aux(subject.f(point)[0])
+        return y, carrier.tensors_of(aux)
+
+    first = FirstOrder(dataclasses.replace(subject, f=with_tensors))
+    y = first.linearized.y
+    gradient = first.gradient(Options(1.0 if upstream is None else upstream))
+    return (y, carrier.rebuilt(first.linearized.aux)), gradient
 
 
 @native.untraced

@@ -56,7 +56,7 @@ def value_and_weight_gradient(
             ensure_built(weights, f)
         layers, half = all_layers(weights), uses_dtype(weights, "float16")
     with unfused(layers if running.traces else ()):
-        (value,), aux, (gradients,) = losses_and_gradients(loss, _sources(weights), half=half)
+        (value,), aux, (gradients,) = losses_and_gradients(loss, [_sources(weights)], half=half)
     return (value, aux) if has_aux else value, gradients
 
 

@@ -23,6 +23,7 @@ from kgrad._core.structures import (
     match_leaves,
     replace_leaves,
 )
+from kgrad._core.taps import tapped
 from kgrad._core.tensors import (
     as_matrix,
     dtype_of,
@@ -35,6 +36,7 @@ from kgrad._core.types import Structure
 from kgrad._function.interception import in_place_of
 from kgrad._function.loss import DataLoss
 from kgrad._function.model_function import ForwardPass, ModelFunction
+from kgrad._function.padding import Padding
 from kgrad._operators.function_at_point import conform
 from kgrad._operators.matrices import CHUNK
 from kgrad._structure.layer_tree import uses_dtype
@@ -74,16 +76,26 @@ class Context:
         return self._loss.y
 
     def call(self, inputs: Structure) -> Tensor:
-        """`outputs` at other `inputs`, in inference mode. It changes no state."""
+        """`outputs` at other `inputs`, in inference mode, with the data's masks and no effects."""
         y, head = self._function.pick(self._run_at(inputs))
         target = self._function.target
         return y if target.kind == "default" else target.select(y, head)
 
     def loss(self, inputs: Structure) -> Tensor:
         """Each example's own data loss at other `inputs`, from a pass like that of `call`."""
-        loss = dataclasses.replace(self._loss, sample_weight=self._weights.for_value)
-        values = loss.per_example(self._function, self._run_at(inputs).outputs)
-        require_own_rows(loss.rows(self._function), "Each example's loss")
+        return self._loss_at(inputs)
+
+    def _loss_at(self, inputs: Structure, is_unsaturated: bool = False) -> Tensor:
+        loss = dataclasses.replace(
+            self._loss,
+            sample_weight=self._weights.for_value,
+            is_unclipped=is_unsaturated,
+            is_unsaturated=is_unsaturated,
+        )
+        run = self._run_at(inputs)
+        values = loss.per_example(self._function, run.outputs, run.heads)
+        plain = dataclasses.replace(loss, is_unclipped=False, is_unsaturated=False)
+        require_own_rows(plain.rows(self._function), "Each example's loss")
         return values
 
     def gradient(self) -> Structure:
@@ -112,7 +124,8 @@ class Context:
         ]
         with self._function.analysis.inferring(), isolated(self._shared.state):
             _, run = self._function.open(self._shared.x, False, known=self.inputs)
-            return run(tree.pack_sequence_as(self.inputs, leaves))
+            with tapped(Padding(self._function, self._shared.x).taps(1)):
+                return run(tree.pack_sequence_as(self.inputs, leaves))
 
     @lazy
     def _selection(self) -> tuple[Tensor, Callable[[Tensor], list[tuple[Tensor, Tensor]]]]:
@@ -197,7 +210,7 @@ def _in_place_of(old: Tensor, new: Any) -> Tensor:
 
 
 def loss_slopes(context: Context, inputs: Structure) -> list[Tensor | None]:
-    """For each float leaf of `inputs`, the gradient of each example's loss there, as a constant."""
+    """For each float leaf of `inputs`, the direction in which each example's loss rises most."""
     function = context._function
     rows = function._replace(spans_outputs=True).output_rows()
     require_own_rows(rows, "The gradient of each example's loss")
@@ -206,7 +219,7 @@ def loss_slopes(context: Context, inputs: Structure) -> list[Tensor | None]:
     fixed = Scope(zip(weights, map(ops.stop_gradient, current_values(weights))))
     with native.not_recording(), fixed:
         linearized = Linearization(
-            lambda point: (context.loss(point), None),
+            lambda point: (context._loss_at(point, is_unsaturated=True), None),
             tree.map_structure(stopped, inputs),
             half=uses_dtype(function.model, "float16"),
             no_path=lambda: function.no_derivative(context._shared.x),

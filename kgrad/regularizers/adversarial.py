@@ -11,6 +11,7 @@ from kgrad._core.structures import float_positions, floats_of, replace_leaves
 from kgrad._core.tensors import as_matrix, at_least_float32, split_axis
 from kgrad._core.types import Config, Structure
 from kgrad._settings.arguments import require_count, require_number
+from kgrad._settings.factor import Setting
 from kgrad.regularizers._context import Context, loss_slopes
 from kgrad.regularizers.gradient_regularizer import GradientRegularizer, require_live_seed
 
@@ -24,11 +25,14 @@ class Adversarial(GradientRegularizer):
 
     Args:
         factor: The penalty's weight.
-        epsilon: How far an example may move, over all of its float inputs together.
+        epsilon: How far an example may move, over all of its float inputs together. A callback
+            can set it during training, as it can `step_size`.
         steps: The number of steps of the search. One step in the "inf" norm is FGSM.
         step_size: Their length. By default `epsilon`, or `2.5 * epsilon / steps` if that is less.
+            As an attribute, 0 stands for that default.
         norm: "inf" or 2.
-        clip: `(low, high)`, the range that the moved inputs are kept in.
+        clip: `(low, high)`, the range that the moved inputs are kept in. One that lies outside it
+            moves no further out.
         random_start: Whether the search starts at a random point within `epsilon`.
         seed: For that point.
         **kwargs: As for `GradientRegularizer`, except `target` and `logits`.
@@ -40,6 +44,8 @@ class Adversarial(GradientRegularizer):
         >>> ops.convert_to_numpy(value).item()
         9.0
     """
+
+    epsilon, step_size = Setting(), Setting()
 
     def __init__(
         self,
@@ -62,11 +68,11 @@ class Adversarial(GradientRegularizer):
             )
         if norm not in ("inf", math.inf, 2):
             raise ValueError(f"`norm` must be 'inf' or 2. Received: norm={norm!r}")
-        self.epsilon = require_number("epsilon", epsilon, minimum=0)
+        self.epsilon = epsilon
         self.steps, self.norm = require_count("steps", steps), 2 if norm == 2 else "inf"
         if step_size is not None:
             step_size = require_number("step_size", step_size, positive=True)
-        self.step_size, self.clip = step_size, _require_range(clip)
+        self.step_size, self.clip = step_size or 0, _require_range(clip)
         self.random_start, self.seed = bool(random_start), seed
         if self.random_start:
             self.seed_generator = keras.random.SeedGenerator(seed)
@@ -86,7 +92,8 @@ class Adversarial(GradientRegularizer):
         offset = ops.zeros_like(start)
         if self.random_start:
             offset = self._projected(self._random_offset(start), start)
-        length = self.step_size or self.epsilon * min(1, 2.5 / self.steps)
+        given, epsilon = (ops.cast(each, start.dtype) for each in (self.step_size, self.epsilon))
+        length = ops.where(given > 0, given, epsilon * min(1, 2.5 / self.steps))
         for step in range(self.steps):
             if step or self.random_start:
                 slopes = loss_slopes(context, moved(offset))
@@ -95,8 +102,13 @@ class Adversarial(GradientRegularizer):
         return context.loss(moved(offset))
 
     def get_config(self) -> Config:
-        names = ("epsilon", "steps", "step_size", "norm", "clip", "random_start", "seed")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        names = ("steps", "norm", "clip", "random_start", "seed")
+        return {
+            **super().get_config(),
+            "epsilon": Adversarial.epsilon.number(self),
+            "step_size": Adversarial.step_size.number(self) or None,
+            **{name: getattr(self, name) for name in names},
+        }
 
     def _steepest(self, slope: Tensor) -> Tensor:
         """The direction of length 1 in which each row rises most."""
@@ -107,20 +119,25 @@ class Adversarial(GradientRegularizer):
         return ops.divide_no_nan(slope, _lengths(slope))
 
     def _projected(self, offset: Tensor, start: Tensor) -> Tensor:
+        epsilon = ops.cast(self.epsilon, start.dtype)
         if self.norm == "inf":
-            offset = ops.clip(offset, -self.epsilon, self.epsilon)
+            offset = ops.clip(offset, -epsilon, epsilon)
         else:
-            offset *= ops.minimum(ops.divide_no_nan(self.epsilon, _lengths(offset)), 1)
-        return offset if self.clip is None else ops.clip(start + offset, *self.clip) - start
+            offset *= ops.minimum(ops.divide_no_nan(epsilon, _lengths(offset)), 1)
+        if self.clip is None:
+            return offset
+        low, high = self.clip
+        return ops.clip(offset, ops.minimum(low - start, 0), ops.maximum(high - start, 0))
 
     def _random_offset(self, start: Tensor) -> Tensor:
         """Uniform in the cube or the ball."""
         require_live_seed(self.seed_generator.state, f"'{self.name}'")
         (rows, size), noise = ops.shape(start), {"dtype": start.dtype, "seed": self.seed_generator}
+        epsilon = ops.cast(self.epsilon, start.dtype)
         if self.norm == "inf":
-            return self.epsilon * keras.random.uniform((rows, size), -1, 1, **noise)
+            return epsilon * keras.random.uniform((rows, size), -1, 1, **noise)
         radius = keras.random.uniform((rows, 1), **noise) ** (1 / ops.cast(size, start.dtype))
-        return self.epsilon * radius * self._steepest(keras.random.normal((rows, size), **noise))
+        return epsilon * radius * self._steepest(keras.random.normal((rows, size), **noise))
 
 
 def _lengths(rows: Tensor) -> Tensor:

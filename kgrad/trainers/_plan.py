@@ -4,9 +4,10 @@ A compiled step is traced ahead for that: JAX must be given every variable befor
 An eager step shows it as it runs. Callbacks need a model that is built in either case.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -14,18 +15,29 @@ import keras
 from kgrad._analysis.dry_runs import rehearse, trace_ahead
 from kgrad._analysis.following import Roots
 from kgrad._analysis.probes import attempt
+from kgrad._analysis.samples import PROBE_ROWS, rows_like
 from kgrad._analysis.steps import Prepared
 from kgrad._backend import Tensor, steps
-from kgrad._backend.keras_internals import outside_any_trace, own_metrics
+from kgrad._backend.keras_internals import outside_any_trace
 from kgrad._backend.keras_training import clear_losses
 from kgrad._backend.patches import Patches
+from kgrad._backend.shared_setting import replaced
 from kgrad._backend.stepping import naming_mistakes
 from kgrad._core.lazy import lazy
 from kgrad._core.state import isolated
-from kgrad._core.structures import distinct
+from kgrad._core.structures import distinct, map_present
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
-from kgrad._structure.layer_tree import all_layers
+from kgrad.trainers._logs import (
+    Logs,
+    Returned,
+    all_metrics,
+    derived_names,
+    results_of,
+    tracing_results,
+    with_results,
+)
+from kgrad.trainers._optimizers import advice_on_attributes, require_trained
 from kgrad.trainers._step import Step, as_batch, current, rows_of, stepping
 from kgrad.trainers._variables import is_changing, note_assignments
 
@@ -34,10 +46,11 @@ StepFunction = Callable[[Structure], dict[str, Tensor]]
 
 @dataclasses.dataclass(eq=False)
 class Plan(Prepared):
-    #: The model's metrics that the step updates.
+    returned: Returned
+    #: The metrics that the step updates or returns.
     metrics: list[keras.Metric]
-    #: The names under which those are logged.
-    metric_names: frozenset[str]
+    #: By name, the metric and the key of each result that is logged.
+    results: dict[str, tuple[keras.Metric, str | None]]
     #: A mean for each other name that the step returns.
     trackers: dict[str, keras.Metric]
     #: The variables that each replica would set to a value of its own.
@@ -51,35 +64,48 @@ class Plan(Prepared):
         first = [self.trackers["loss"]] if "loss" in self.trackers else []
         return distinct([*first, *self.metrics, *self.trackers.values()])
 
-
-def possible_metrics(model: keras.Model) -> list[keras.Metric]:
-    """The metrics of the model and of those inside it, without each one's mean of its loss."""
-    models = [layer for layer in all_layers(model) if isinstance(layer, keras.Model)]
-    found = (keras.Model.metrics.fget(each)[each.compiled :] + own_metrics(each) for each in models)
-    # Compiled metrics have no result until they have seen data.
-    return [metric for metric in distinct(sum(found, [])) if getattr(metric, "built", True)]
+    def logs(self) -> Logs:
+        """What `fit` logs now."""
+        sources = {name: (mean, None) for name, mean in self.trackers.items()}
+        by_metric = {id(metric): metric.result() for metric in self.logged}
+        found = {
+            name: by_metric[id(metric)] if key is None else by_metric[id(metric)][key]
+            for name, (metric, key) in (self.results | sources).items()
+        }
+        return {name: found[name] for name in sorted(found, key=lambda name: name != "loss")}
 
 
 def plan_of(
     model: keras.Model,
-    names: Iterable[str],
+    returned: Returned,
     assigned: Iterable[keras.Variable],
     means: dict[str, keras.Metric],
 ) -> Plan:
-    """The plan of a step that returns logs of these `names`. It adds its trackers to `means`."""
+    """The plan of a step that has `returned` those logs. It adds its trackers to `means`."""
     by_id = {id(variable): variable for variable in assigned}
-    metrics = [m for m in possible_metrics(model) if by_id.keys() & set(map(id, m.variables))]
+    updated = [m for m in all_metrics(model) if by_id.keys() & set(map(id, m.variables))]
+    results = {
+        name: (source.metric, source.key)
+        for name, source in returned.sources.items()
+        if source.is_asked or any(source.metric is metric for metric in updated)
+    }
+    # A metric that is updated is logged under its own name, unless the step has given it another.
+    named = {(id(metric), key) for metric, key in results.values()}
     with isolated():
-        results = [(metric.name, metric.result()) for metric in metrics]
-    metric_names = {n for name, r in results for n in (r if isinstance(r, dict) else [name])}
-    tracked = [name for name in names if name not in metric_names]
+        for metric in with_results(updated):
+            for name, (key, _) in results_of(metric).items():
+                if (id(metric), key) not in named:
+                    results.setdefault(name, (metric, key))
+    metrics = distinct([*updated, *(metric for metric, _ in results.values())])
+    tracked = [name for name in returned.plain if name not in results]
     means.update({name: _mean(model, name) for name in tracked if name not in means})
     totals = {
         id(variable) for metric in [*metrics, *means.values()] for variable in metric.variables
     }
     return Plan(
+        returned=returned,
         metrics=metrics,
-        metric_names=frozenset(metric_names),
+        results=results,
         trackers={name: means[name] for name in tracked},
         drifting=[
             variable
@@ -99,16 +125,21 @@ def plan_ahead(
     means: dict[str, keras.Metric],
 ) -> Plan:
     """The plan of a step that will be compiled."""
-    names: list[str] = []
+    runs: list[tuple[Returned, Step]] = []
 
     def run(data: Structure) -> Hashable:
-        logs, applied = _rehearsed(model, step, data, is_training)
-        names[:] = logs
-        return tuple(names), applied
+        with tracing_results(model) as returned:
+            logs, rehearsal = rehearsed(model, step, data, Step(is_training=is_training))
+            runs.append((returned(logs), rehearsal))
+        return tuple(logs), tuple(rehearsal.applied or ())
 
-    with naming_mistakes(), steps.rehearsing(), no_other_optimizer.applied():
+    with naming_mistakes(), steps.rehearsing(), by_hand_refused(model):
         scope = trace_ahead(roots, run, batch, f"The step of '{model.name}'")
-    plan = plan_of(model, names, scope.assigned, means)
+    returned, rehearsal = runs[-1]
+    if is_training:
+        require_trained(model, rehearsal.reads, scope.assigned)
+    find_derived(model, step, roots, batch, is_training, returned)
+    plan = plan_of(model, returned, scope.assigned, means)
     of_metrics = [variable for metric in plan.metrics for variable in metric.variables]
     of_optimizer = model.optimizer.variables if is_training else []
     known = set(map(id, [*model.variables, *of_metrics, *of_optimizer]))
@@ -116,28 +147,52 @@ def plan_ahead(
     return plan
 
 
-def build_networks(
-    model: keras.Model, step: StepFunction, roots: Roots, batch: Structure, is_training: bool
+def find_derived(
+    model: keras.Model,
+    step: StepFunction,
+    roots: Roots,
+    batch: Structure,
+    is_training: bool,
+    returned: Returned,
 ) -> None:
-    """Build the networks of a step that will run eagerly."""
-    with (
-        naming_mistakes(),
-        steps.rehearsing(),
-        no_other_optimizer.applied(),
-        every_branch.applied(),
-    ):
-        rehearse(roots, lambda data: _rehearsed(model, step, data, is_training)[1], batch)
+    """Note which plain logs are computed from a metric, as a perplexity is from a mean loss."""
+    if not (returned.reads_results and returned.plain):
+        return
+
+    def run() -> Logs:
+        data = map_present(_example_of, batch)
+        return rehearse_eagerly(model, step, roots, data, Step(is_training=is_training))
+
+    returned.derived = attempt(lambda: derived_names(model, returned.plain, run)) or frozenset()
 
 
-def _rehearsed(
-    model: keras.Model, step: StepFunction, data: Structure, is_training: bool
-) -> tuple[dict[str, Tensor], tuple[str | None, ...]]:
-    """The logs, and the parts whose optimizers would have stepped."""
+def _example_of(leaf: Any) -> Any:
+    """TensorFlow's graphs are prepared from the specs of a batch."""
+    is_spec = hasattr(leaf, "is_compatible_with")
+    return rows_like(leaf, leaf.shape[0] or PROBE_ROWS) if is_spec else leaf
+
+
+def rehearse_eagerly(
+    model: keras.Model, step: StepFunction, roots: Roots, batch: Structure, kind: Step
+) -> Logs:
+    """Run the step for its logs, and to build its networks. Nothing else of it is kept."""
+    logs: Logs = {}
+    with naming_mistakes(), steps.rehearsing(), by_hand_refused(model):
+        rehearse(roots, lambda data: logs.update(rehearsed(model, step, data, kind)[0]), batch)
+    return logs
+
+
+def rehearsed(
+    model: keras.Model, step: StepFunction, data: Structure, kind: Step
+) -> tuple[Logs, Step]:
+    """The logs, and the record of the rehearsal."""
     data = as_batch(model, data)
-    rehearsal = Step(rows_of(data), is_training, is_managed=True, is_first=True, applied=[])
+    rehearsal = dataclasses.replace(
+        kind, rows=rows_of(data), is_managed=True, is_first=True, applied=[], reads={}
+    )
     with stepping(rehearsal):
         clear_losses(model)
-        return step(data), tuple(rehearsal.applied or ())
+        return step(data), rehearsal
 
 
 def _mean(model: keras.Model, name: str) -> keras.Metric:
@@ -155,18 +210,27 @@ def _mean(model: keras.Model, name: str) -> keras.Metric:
     return mean
 
 
+@contextlib.contextmanager
+def by_hand_refused(model: keras.Model) -> Iterator[None]:
+    """A context in which the model's step may not call an optimizer's `apply` itself."""
+    with replaced(current, "model", model), _only_through_update.applied():
+        yield
+
+
 def _refuse_optimizer(original: Any, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
-    if is_changing() and not current.step.is_rehearsal:
+    if is_changing() and (not current.step.is_rehearsal or current.step.on_apply):
         return original(optimizer, *args, **kwargs)
+    advice = advice_on_attributes(current.model) or (
+        " Give it to `compile`, as in `optimizer={'critic': ...}`, and call `self.update(f, "
+        "'critic')` or `self.apply_gradients(gradients, 'critic')`."
+    )
     raise ValueError(
         f"The step applies the optimizer '{optimizer.name}' by hand. JAX would freeze its state, "
-        "and its loss would be neither scaled nor averaged over devices. Give it to `compile`, as "
-        "in `optimizer={'critic': ...}`, and call `self.update(f, 'critic')` or "
-        "`self.apply_gradients(gradients, 'critic')`."
+        f"and its loss would be neither scaled nor averaged over devices.{advice}"
     )
 
 
-no_other_optimizer = Patches(
+_only_through_update = Patches(
     {
         (keras.Optimizer, "apply"): _refuse_optimizer,
         (keras.optimizers.LossScaleOptimizer, "apply"): _refuse_optimizer,

@@ -1,36 +1,54 @@
 """Saving a trainer so that it loads built, with every optimizer and seed."""
 
-import inspect
+import functools
 from typing import Any, Self
 
 import keras
-from keras import tree
 
-from kgrad._backend.keras_internals import direct_sublayers, serialize_shared
+from kgrad._backend.keras_internals import direct_sublayers
 from kgrad._backend.keras_training import with_portable_optimizers
-from kgrad._core.seeds import SEED_PREFIX, load_seeds, save_seeds
+from kgrad._core.seeds import PREFIXES, load_seeds, save_seeds
 from kgrad._core.types import Config
 from kgrad._structure.layer_tree import has_own_build
+from kgrad.trainers._constructor import config_of, from_config, noting_attributes
 from kgrad.trainers._fitting import Fitted
 from kgrad.trainers._optimizers import OptimizerGroup
+from kgrad.trainers._state_tree import Tree, own_part, restore, state_tree
 
-_HAS_OPTIMIZER = "has_optimizer_state"
+_HAS_OPTIMIZER, _KNOWN = "has_optimizer_state", "weights_of_optimizer_"
 
 
 class Saved(Fitted):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in {"__init__", "build"} & set(vars(cls)):
+            setattr(cls, name, noting_attributes(vars(cls)[name]))
+
     def get_config(self) -> Config:
-        """Unless a subclass has its own, the arguments of the constructor, networks included."""
-        config = keras.Layer.get_config(self) if _has_own_config(self) else self._arguments()
-        return dict(config)
+        """Unless a subclass has its own: the constructor's arguments, and what changed since."""
+        return dict(keras.Layer.get_config(self) if _has_own_config(self) else config_of(self))
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        def revived(value: Any) -> Any:
-            is_nested = isinstance(value, dict | list)
-            return keras.saving.deserialize_keras_object(value) if is_nested else value
-
         with keras.saving.custom_object_scope(custom_objects or {}):
-            return cls(**{name: revived(value) for name, value in config.items()})
+            return from_config(cls, config)
+
+    @functools.wraps(keras.Model.save)
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        self.get_config()  # If this refuses inside Keras's method, an earlier file is lost.
+        return super().save(*args, **kwargs)
+
+    def get_state_tree(self, value_format: str = "backend_tensor") -> Tree:
+        """As `keras.Model.get_state_tree`, without the metrics, which each epoch resets."""
+        return state_tree(self, value_format, self._known_weights())
+
+    def set_state_tree(self, state_tree: Tree) -> None:
+        """As `keras.Model.set_state_tree`. It builds the optimizers that the tree has."""
+        own = own_part(state_tree)
+        has_optimizers = state_tree.get("optimizer_variables") and (own.get("known") or not own)
+        if self.compiled and self.built and has_optimizers:
+            self._build_optimizer(own.get("known"))
+        restore(self, state_tree) if own else super().set_state_tree(state_tree)
 
     def get_build_config(self) -> Config | None:
         return _build_configs(self, super().get_build_config()) if self.built else None
@@ -52,43 +70,23 @@ class Saved(Fitted):
         save_seeds(self, store)
         if self.compiled and self.optimizer.built:
             store[_HAS_OPTIMIZER] = True
+            for number, flags in self._known_weights().items():
+                store[_KNOWN + number] = flags
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
-        is_ours = {key: key == _HAS_OPTIMIZER or key.startswith(SEED_PREFIX) for key in keys}
+        is_ours = {
+            key: key == _HAS_OPTIMIZER or key.startswith((*PREFIXES, _KNOWN)) for key in keys
+        }
         super().load_own_variables({key: store[key] for key in keys if not is_ours[key]})
         load_seeds(self, store)
         # Keras loads the optimizers next, and would skip those that are not built.
         if self.compiled and _HAS_OPTIMIZER in keys:
-            self._build_optimizer()
-
-    def _arguments(self) -> Config:
-        args, kwargs = self._trainer_state.arguments
-        signature = inspect.signature(self.__init__)  # type: ignore[misc]
-        config: Config = {}
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            kind = signature.parameters[name].kind
-            if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
-                raise NotImplementedError(
-                    f"{type(self).__name__} was given arguments that have no name, so it needs a "
-                    "`get_config` of its own."
-                )
-            config |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-        if any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
-            config |= {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy}
-        return {name: _serialized(value) for name, value in config.items()}
+            self._build_optimizer({k.removeprefix(_KNOWN): store[k] for k in keys if _KNOWN in k})
 
 
 def _has_own_config(model: keras.Model) -> bool:
-    return type(model).get_config is not Saved.get_config
-
-
-def _serialized(value: Any) -> Any:
-    if any(isinstance(leaf, keras.Layer) for leaf in tree.flatten(value)):
-        return tree.map_structure(
-            lambda leaf: serialize_shared(leaf) if isinstance(leaf, keras.Layer) else leaf, value
-        )
-    return keras.saving.serialize_keras_object(value)
+    return not type(model).get_config.__module__.startswith("kgrad.")
 
 
 def _build_configs(layer: keras.Layer, own: Config | None) -> Config:

@@ -1,9 +1,9 @@
-"""One call of a trainer's step: its batch, its logs, and the mean over the replicas."""
+"""One call of a trainer's step: its batch, and the mean over the replicas."""
 
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,9 +11,10 @@ import numpy as np
 from keras import ops
 
 from kgrad._backend import Tensor, steps
+from kgrad._backend.patches import Patches
 from kgrad._core.passes import running
 from kgrad._core.replicas import unless_empty
-from kgrad._core.structures import describe, map_present, present_leaves
+from kgrad._core.structures import map_present, present_leaves
 from kgrad._core.tensors import at_least_float32, dtype_of
 from kgrad._core.types import Structure
 from kgrad._structure.layer_tree import uses_dtype
@@ -30,6 +31,14 @@ class Step:
     is_first: bool = False
     #: In a rehearsal, the parts whose optimizers would have stepped.
     applied: list[str | None] | None = None
+    #: In a rehearsal, what gets the gradients and the part in place of an optimizer.
+    on_apply: Callable[[Any, Any], None] | None = None
+    #: In a first run, the variables that the differentiated functions have read, by id.
+    reads: dict[int, keras.Variable] = dataclasses.field(default_factory=dict)
+    #: Whether `compute_metrics` is gathering the results of all metrics.
+    collects_results: bool = False
+    #: The whole batch's rows over this replica's.
+    sum_factor: Any = 1.0
 
     @property
     def is_rehearsal(self) -> bool:
@@ -39,6 +48,8 @@ class Step:
 
 class _Current(threading.local):
     step = Step()
+    #: The trainer whose step is being checked.
+    model: keras.Model
 
 
 current = _Current()
@@ -73,20 +84,25 @@ def rows_of(batch: Structure) -> Any:
     return next((ops.shape(array)[0] for array in arrays), 1)
 
 
-def scalar_logs(logs: Any, method: str) -> dict[str, Tensor]:
-    if not isinstance(logs, Mapping):
-        raise TypeError(
-            f"`{method}` must return a dict of scalars, such as `{{'loss': loss}}`. "
-            f"It returned {describe(logs)}."
-        )
-    for name, value in logs.items():
-        is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
-        if not isinstance(name, str) or not is_scalar:
-            raise ValueError(
-                f"`{method}` must return scalars under names. Take `ops.mean` over the batch. "
-                f"Received: {name!r}: {describe(value)}"
-            )
-    return dict(logs)
+@contextlib.contextmanager
+def whole_sums() -> Iterator[None]:
+    """A context in which a summed loss is such that its mean over the replicas is the whole sum."""
+    if steps.replicas() == 1:
+        yield
+        return
+    rows = ops.cast(current.step.rows, "float32")
+    share = ops.divide_no_nan(steps.sum_over_replicas([rows])[0], rows)
+    with stepping(dataclasses.replace(current.step, sum_factor=share)), _scaled_sums.applied():
+        yield
+
+
+def _call_loss(original: Any, loss: keras.Loss, *args: Any, **kwargs: Any) -> Tensor:
+    value = original(loss, *args, **kwargs)
+    is_sum = loss.reduction == "sum"
+    return value * ops.cast(current.step.sum_factor, value.dtype) if is_sum else value
+
+
+_scaled_sums = Patches({(keras.Loss, "__call__"): _call_loss})
 
 
 def mean_over_replicas(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -31,6 +31,7 @@ class Uses:
 class _Watched(threading.local):
     #: `None` outside a step, and while Keras changes variables on the step's behalf.
     uses: Uses | None = None
+    reads: dict[int, keras.Variable]
 
 
 _watched = _Watched()
@@ -61,6 +62,21 @@ def changing(variables: Iterable[keras.Variable]) -> contextlib.AbstractContextM
                 if uses.originals is not None and id(variable) not in uses.originals and has_value:
                     uses.originals[id(variable)] = variable, np.array(variable.numpy())
     return replaced(_watched, "uses", None)
+
+
+@contextlib.contextmanager
+def noting_reads(reads: dict[int, keras.Variable]) -> Iterator[None]:
+    """A context that adds each variable that is read to `reads`, by id."""
+    with _reading.applied(), replaced(_watched, "reads", reads):
+        yield
+
+
+def _noted_value(original: Any, variable: keras.Variable) -> Tensor:
+    _watched.reads[id(variable)] = variable
+    return original(variable)
+
+
+_reading = Patches({(keras.Variable, "value"): _noted_value})
 
 
 def note_assignments(variables: Iterable[keras.Variable]) -> None:

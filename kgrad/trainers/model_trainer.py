@@ -81,14 +81,15 @@ class ModelTrainer(Trainer, Penalized):
 
         Returns:
             Two lists: each output's loss times its weight; and the regularizers, `add_loss` terms
-            and penalties.
+            and penalties. An output of weight 0 has no gradient.
         """
         if (compiled := compiled_loss(self)) is None:
             raise ValueError(f"Compile '{self.name}' with a `loss`, for one output or for each.")
         y, sample_weight = self._targets(x, y, sample_weight)
         compiled(y, y_pred, sample_weight)  # This logs each output's loss.
         terms = compiled_loss_terms(compiled, y, y_pred, sample_weight)
-        of_outputs = [ops.sum(term.value()) for term in terms]
+        values = [(ops.sum(term.value()), term.weight == 0) for term in terms]
+        of_outputs = [ops.stop_gradient(value) if is_off else value for value, is_off in values]
         added = [*self.losses, *self._penalties(x, y, y_pred, sample_weight, training=True)]
         return of_outputs, [ops.sum(ops.cast(term, of_outputs[0].dtype)) for term in added]
 

@@ -76,6 +76,10 @@ class MultiTask(ModelTrainer):
             return of_tasks + ([sum(added)] if added else []), (y_pred, len(of_tasks))
 
         (values, (y_pred, tasks)), gradients = self.compute_task_gradients(losses, has_aux=True)
+        # What a float8 layer gets in place of some gradients is a statistic, which is no direction.
+        is_statistic = [weight.overwrite_with_gradient for weight in self.trainable_weights]
+        statistics = list(zip(*gradients))
+        gradients = [[None if on else g for g, on in zip(each, is_statistic)] for each in gradients]
         by_weight = list(zip(*gradients))
         is_shared = [sum(g is not None for g in each[:tasks]) > 1 for each in by_weight]
         gram = _gram([each for each, on in zip(by_weight, is_shared) if on], tasks)
@@ -83,11 +87,12 @@ class MultiTask(ModelTrainer):
             factors = self.balance(ops.stack([_norm(each) for each in gradients[:tasks]]))
         else:
             factors = self._factors(gram)
+        combined = [
+            _weighted_sum(each, ops.unstack(factors) if on or self.method == "norm" else [])
+            for each, on in zip(by_weight, is_shared)
+        ]
         self.apply_gradients(
-            [
-                _weighted_sum(each, ops.unstack(factors) if on or self.method == "norm" else [])
-                for each, on in zip(by_weight, is_shared)
-            ]
+            [_largest(s) if on else g for g, s, on in zip(combined, statistics, is_statistic)]
         )
         metrics = self.compute_metrics(x, y, y_pred, sample_weight)
         return {"loss": sum(values), "gradient_cosine": _lowest_cosine(gram), **metrics}
@@ -128,6 +133,11 @@ def _weighted_sum(gradients: tuple[Tensor | None, ...], factors: list[Tensor]) -
         if gradient is not None
     ]
     return functools.reduce(ops.add, terms) if terms else None
+
+
+def _largest(statistics: tuple[Tensor | None, ...]) -> Tensor | None:
+    present = [each for each in statistics if each is not None]
+    return functools.reduce(ops.maximum, present) if present else None
 
 
 def _cosines(gram: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,7 +185,7 @@ class _Balance(keras.Layer):
         self.factors = self.add_weight(shape, "ones", trainable=False, name="factors")
 
     def call(self, norms: Tensor) -> Tensor:
-        wanted = ops.mean(norms) / norms
+        wanted = ops.sum(norms) / ops.sum(ops.cast(norms != 0, norms.dtype)) / norms
         # A task without a gradient, and a step that has overflowed, leave the factor as it is.
         wanted = ops.where(ops.isfinite(wanted), wanted, self.factors.value)
         return self.factors.assign(0.9 * self.factors + 0.1 * wanted)

@@ -40,10 +40,36 @@ class SharpnessAware(ModelTrainer):
     def __init__(
         self, model: keras.Model, *, rho: float = 0.05, adaptive: bool = False, **kwargs: Any
     ) -> None:
-        if isinstance(rho, str) or not 0 <= rho < math.inf:
-            raise ValueError(f"`rho` must be a finite number of at least 0. Received: rho={rho!r}")
         super().__init__(model, **kwargs)
-        self.rho, self.adaptive = float(rho), adaptive
+        # It is set past Keras's tracking, so that the trainer's weights stay those of the model.
+        vars(self)["_rho"] = keras.Variable(0.0, dtype="float32", trainable=False, name="rho")
+        self.rho, self.adaptive = rho, adaptive
+
+    @property
+    def rho(self) -> keras.Variable:
+        """How far uphill to look. A callback can set it, as in `model.rho = 0.1`."""
+        return self._rho
+
+    @rho.setter
+    def rho(self, value: float) -> None:
+        if isinstance(value, str) or not 0 <= float(value) < math.inf:
+            raise ValueError(
+                f"`rho` must be a finite number of at least 0. Received: rho={value!r}"
+            )
+        self._rho.assign(float(value))
+
+    def get_config(self) -> dict[str, Any]:
+        # Through `str`, 0.1 stays 0.1 rather than its float32 expansion.
+        return {**super().get_config(), "rho": float(str(self._rho.numpy()))}
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["setting_rho"] = self._rho.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        if "setting_rho" in store.keys():  # noqa: SIM118 (a store is not a dict)
+            self._rho.assign(store["setting_rho"][...])
 
     def training_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -69,5 +95,5 @@ class SharpnessAware(ModelTrainer):
                 scaled.append(weight.value * gradient if self.adaptive else gradient)
                 offsets.append(weight.value * scaled[-1] if self.adaptive else gradient)
         norm = ops.sqrt(sum(ops.sum(ops.square(ops.cast(each, "float32"))) for each in scaled))
-        length = ops.divide_no_nan(self.rho, norm)
+        length = ops.divide_no_nan(self._rho.value, norm)
         return weights, [w.value + ops.cast(length, w.dtype) * o for w, o in zip(weights, offsets)]

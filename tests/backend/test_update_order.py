@@ -15,7 +15,7 @@ from tests.helpers.layer_cases import CASES, X, built
 from tests.helpers.models import mlp
 from tests.helpers.noise import last_bias_untrained
 from tests.helpers.runtime import BACKEND
-from tests.helpers.trainers import gan
+from tests.helpers.trainers import Stepping, gan
 
 pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="no other graph has assignments")
 
@@ -112,12 +112,22 @@ def test_penalties_on_a_second_pass(dense, penalty):
     assert_ordered(kgrad.Regularized(net, penalty(0.1)), normal(4, 3))
 
 
-@pytest.mark.parametrize("name", ["several updates", "SharpnessAware", "MultiTask"])
+@pytest.mark.parametrize(
+    "name", ["several updates", "several parts", "SharpnessAware", "MultiTask"]
+)
 def test_trainers(name):
     x, y = normal(4, 3), normal(4, 2)
     if name == "several updates":
         model, data = gan(), x
         model.compile({"critic": "adam", "generator": "sgd"}, jit_compile=False)
+    elif name == "several parts":
+
+        def step(self, x):
+            losses = self.update(lambda: [ops.mean(self.b(self.a(x)))] * 2, ["a", "b"])
+            return {"loss": losses[0]}
+
+        model, data = Stepping(step, a=mlp(3, 3), b=mlp()), x
+        model.compile({"a": "sgd", "b": "sgd"}, jit_compile=False)
     else:
         model, data = getattr(kgrad, name)(mlp()), (x, y)
         model.compile("sgd", mean_output, jit_compile=False)

@@ -320,3 +320,15 @@ def test_python_numbers_are_floats():
 def test_a_weight_as_x():
     weight = keras.Variable(X)
     close(kgrad.ops.gradient(ops.square, weight), native_gradient(ops.square, X))
+
+
+def test_value_and_gradient_with_something_beside_the_value():
+    def f(x):
+        return ops.sin(x), {"twice": 2 * x, "note": "text", "count": ops.shape(x)[0]}
+
+    x, upstream = np.float32([[1, 2, 3]]), np.float32([[2, 0, -1]])
+    (y, aux), gradient = kgrad.ops.value_and_gradient(f, x, upstream, has_aux=True)
+    close([y, aux["twice"], gradient], [np.sin(x), 2 * x, upstream * np.cos(x)])
+    assert (aux["note"], aux["count"]) == ("text", 1)
+    with pytest.raises(ValueError, match="must return a pair"):
+        kgrad.ops.value_and_gradient(ops.sin, x, has_aux=True)

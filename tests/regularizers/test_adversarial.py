@@ -24,7 +24,7 @@ def searched(loss, x, epsilon, steps, size, norm="inf", clip=(-np.inf, np.inf)):
         offset = point - x + size * (np.sign(slope) if norm == "inf" else slope / lengths)
         shrink = np.minimum(1, epsilon / np.linalg.norm(offset, axis=1, keepdims=True))
         offset = offset.clip(-epsilon, epsilon) if norm == "inf" else offset * shrink
-        point = (x + offset).clip(*clip).astype("float32")
+        point = (x + offset).clip(np.minimum(clip[0], x), np.maximum(clip[1], x)).astype("float32")
     return point
 
 
@@ -185,3 +185,62 @@ def test_a_penalty_in_training_mode_has_dropout_and_moves_only_the_seeds():
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=f"{next(iter(settings))}="):
         kgrad.Adversarial(1.0, **{"epsilon": 0.1, **settings})
+
+
+def worst_loss(model, x, y, loss="mse", **settings):
+    return kgrad.Adversarial(1.0, **settings)(model, x, y, loss=loss)
+
+
+@pytest.mark.parametrize(
+    ("pad", "value", "settings"),
+    [
+        (0.0, 0.8, {"random_start": True, "seed": 0, "steps": 5}),
+        (-1.0, 0.8, {"clip": (0, 1)}),
+        (0.0, 0.05, {"clip": (0, 1)}),
+    ],
+)
+def test_the_masks_are_those_of_the_data(pad, value, settings):
+    """In the last case the real step is moved onto the value that stands for padding."""
+    parts = [keras.layers.Masking(pad), keras.layers.GlobalAveragePooling1D()]
+    model, x = (
+        keras.Sequential([keras.Input((3, 1)), *parts]),
+        np.float32([[[value], [pad], [pad]]]),
+    )
+    label, expected = (0, 0.81) if value > 0.5 else (1, 1.0)
+    close(worst_loss(model, x, np.full((1, 1), label), epsilon=0.1, **settings), expected)
+
+
+def test_clip_moves_nothing_further_than_epsilon():
+    pixel, age = keras.Input((1,)), keras.Input((1,))
+    model, x = keras.Model([pixel, age], pixel + age), [np.float32([[0.5]]), np.float32([[40]])]
+    close(worst_loss(model, x, np.full((1, 1), 41), epsilon=0.1, clip=(0, 1)), 0.7**2)
+
+
+@pytest.mark.parametrize("gain", [10.0, 200.0])
+@pytest.mark.parametrize("head", ["softmax", "sigmoid", None])
+def test_a_saturated_example_is_attacked(head, gain):
+    kernel = [[2 * gain]] if head == "sigmoid" else [[-gain, gain]]
+    dense = keras.layers.Dense(len(kernel[0]), head, False, keras.initializers.Constant(kernel))
+    loss = {
+        "softmax": "sparse_categorical_crossentropy",
+        "sigmoid": keras.losses.BinaryCrossentropy(),
+        None: keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    }[head]
+    model, ones = keras.Sequential([keras.Input((1,)), dense]), np.ones((1, 1), "float32")
+    close(worst_loss(model, ones, ones, loss, epsilon=1 + 2 / gain), np.log1p(np.exp(4)), 1e-3)
+
+
+def test_epsilon_and_step_size_are_set_by_a_callback_and_saved(tmp_path):
+    net = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+    model = kgrad.Regularized(net, penalty := kgrad.Adversarial(1.0, epsilon=0.5))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+
+    def schedule(epoch, _):
+        penalty.epsilon, penalty.step_size = [(0.5, 0), (2.0, 0), (2.0, 1.0)][epoch]
+
+    callbacks, x = [keras.callbacks.LambdaCallback(schedule)], np.ones((1, 1))
+    logs = model.fit(x, 0 * x, epochs=3, callbacks=callbacks, **QUIET).history
+    close(logs["adversarial"], [1.5**2, 3**2, 2**2])
+    model.save(tmp_path / "m.keras")
+    config = keras.saving.load_model(tmp_path / "m.keras").regularizers[0].get_config()
+    assert (config["epsilon"], config["step_size"]) == (2, 1)

@@ -6,6 +6,7 @@ import json
 import keras
 import pytest
 
+import kgrad
 from tests.helpers.assertions import close, state_of
 from tests.helpers.devices import run_two_workers, two_devices
 from tests.helpers.models import mlp
@@ -37,7 +38,7 @@ def test_two_devices():
 @in_one_process
 def test_loss_scaling_validation_and_a_variable_outside_the_model():
     def make():
-        model, factor = Plain(mlp()), keras.Variable(2.0)
+        model, factor = Plain(mlp()), keras.Variable(2.0, trainable=False)
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
         model.compile(optimizer, lambda y, p: factor * keras.losses.huber(y, p), metrics=["mae"])
         return model
@@ -53,3 +54,24 @@ def test_two_processes():
     assert first == second
     model = averaging()
     close(first, [model.fit(X, Y, epochs=2, **QUIET).history, state_of(model)])
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="Its devices have a process each")
+@pytest.mark.parametrize("case", ["summed loss", "MultiOptimizer"])
+def test_a_plain_step_on_two_devices_is_that_of_stock_fit_on_one(case):
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("an older Keras")
+
+    def trained(wrap):
+        keras.utils.set_random_seed(0)
+        model, optimizer = wrap(mlp()), keras.optimizers.SGD(0.01)
+        if case == "MultiOptimizer":
+            optimizer = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(optimizer))
+        reduction = "sum" if case == "summed loss" else "sum_over_batch_size"
+        model.compile(optimizer, keras.losses.MeanSquaredError(reduction))
+        logs = model.fit(X[:10], Y[:10], batch_size=6, **QUIET).history
+        return model.get_weights(), logs
+
+    with two_devices():
+        found = trained(kgrad.ModelTrainer)
+    close(found, trained(lambda net: net))

@@ -308,5 +308,6 @@ def test_they_use_only_public_names(name):
     imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("kgrad")]
     assert {a.name for n in imports for a in n.names} <= {*kgrad.__all__, *kgrad.ops.__all__}
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.value for node in nodes if isinstance(node, ast.Constant)}  # As in `vars(self)`.
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     assert {attribute for attribute in used if attribute.startswith("_")} <= own

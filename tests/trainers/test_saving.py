@@ -182,7 +182,6 @@ def test_queries_and_input_gradient_read_the_call():
 
 
 REFUSED = {
-    "GradientMonitor": lambda model: model.fit(X, Y, callbacks=[kgrad.GradientMonitor()], **QUIET),
     "SelfInfluence": lambda model: model.fit(X, Y, callbacks=[kgrad.SelfInfluence(X, Y)], **QUIET),
     "minimize": lambda model: kgrad.minimize(model, X, Y, verbose=0),
 }
@@ -204,3 +203,66 @@ def test_input_gradient_needs_a_call():
     with pytest.raises(ValueError, match="has no `call`"):
         model.fit(X, Y, callbacks=[kgrad.InputGradient()], **QUIET)
     assert_state(model, before)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_what_was_set_after_construction_is_saved(tmp_path):
+    model = Plain(mlp())
+    model.net, model.teacher = keras.Sequential([mlp(), keras.layers.Softmax()]), mlp(3, 4)
+    model.compile("adam", "mse")
+    model.fit(X, Y, **QUIET)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    close([loaded(X), loaded.teacher(X)], [model(X), model.teacher(X)])
+    assert_state(loaded.optimizer, state_of(model.optimizer))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Ensemble(kgrad.Trainer):
+    def __init__(self):
+        super().__init__()
+        self.nets, self.beta = [mlp()], 0.0
+
+
+def test_a_changed_number_is_saved_and_a_list_that_grew_is_refused(tmp_path):
+    model = Ensemble()
+    model.beta = 0.5
+    model.save(tmp_path / "m.keras")
+    model.nets.append(mlp())
+    with pytest.raises(NotImplementedError, match="`nets`.*`get_config`"):
+        model.save(tmp_path / "m.keras")
+    assert keras.saving.load_model(tmp_path / "m.keras").beta == 0.5
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "several optimizers"])
+def test_a_state_tree_restores_weights_and_optimizers(kind):
+    def make():
+        model = kgrad.SharpnessAware(mlp()) if kind == "wrapper" else gan()
+        twice = {part: keras.optimizers.Adam(name="adam") for part in ("critic", "generator")}
+        model.compile(*(("adam", "mse") if kind == "wrapper" else [twice]))
+        return model
+
+    model = make()
+    model.fit(*((X, Y) if kind == "wrapper" else [X]), **QUIET)
+    config = keras.saving.serialize_keras_object(model)
+    for other in (make(), keras.saving.deserialize_keras_object(config)):
+        other.set_state_tree(model.get_state_tree("numpy_array"))
+        assert_state(other, state_of(model))
+        assert_state(other.optimizer, state_of(model.optimizer))
+    other = Plain(mlp(3, 5))
+    with pytest.raises(ValueError, match="do not fit"):
+        other.set_state_tree(model.get_state_tree())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(keras.callbacks, "OrbaxCheckpoint"), reason="an older Keras")
+@pytest.mark.filterwarnings("ignore:Sharding info")
+def test_an_orbax_checkpoint(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    model = gan()
+    model.compile({"critic": "adam", "generator": "adam"})
+    saver = keras.callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    model.fit(X, callbacks=[saver], **QUIET)
+    loaded = keras.saving.load_model(str(tmp_path))
+    assert_state(loaded, state_of(model))
+    assert_state(loaded.optimizer, state_of(model.optimizer))

@@ -266,7 +266,8 @@ def _with_missing_paths(pull: Callable[..., Any], shapes: list[Any]) -> Pullback
     def traced(given: tuple[bool, ...]) -> Any:
         return jax.make_jaxpr(functools.partial(pull, given))(*itertools.compress(shapes, given))
 
-    def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+    def pullback(upstreams: list[Tensor], _: Any) -> list[Tensor | None]:
+        # XLA drops the gradients that are not wanted.
         closed = traced(tuple(upstream is not None for upstream in upstreams))
         upstreams = [upstream for upstream in upstreams if upstream is not None]
         gradients = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *upstreams)

@@ -67,6 +67,9 @@ class JaxStepping(Stepping):
     def rehearsing(self) -> contextlib.AbstractContextManager[Any]:
         return with_assignments.applied()
 
+    def untraced(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.disable_jit()
+
     def run(
         self,
         model: keras.Model,

@@ -21,6 +21,7 @@ from kgrad._backend.interface import (
     Pullback,
     Tensor,
     Tier,
+    only_wanted,
 )
 from kgrad._backend.keras_scopes import current_values
 from kgrad._backend.shared_setting import replaced, shared
@@ -54,12 +55,11 @@ class TensorFlowBackend(Backend):
             # The tape overwrites the upstream of a tensor that is listed twice.
             targets = [tf.identity(output) for output in outputs]
 
-        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+        def pullback(upstreams: list[Tensor], wanted: Sequence[bool] | None) -> list[Tensor | None]:
             live = [index for index, upstream in enumerate(upstreams) if upstream is not None]
             with internals.flagged("pulling"), internals.flagged("correcting"):
-                gradients = tape.gradient(
-                    [targets[i] for i in live], sources, [upstreams[i] for i in live]
-                )
+                ys, given = [targets[i] for i in live], [upstreams[i] for i in live]
+                gradients = only_wanted(lambda xs: tape.gradient(ys, xs, given), sources, wanted)
             gradients = list(map(_dense, gradients, sources))
             if pulled is not None and not tf.executing_eagerly():
                 pulled[:] = gradients

@@ -1,6 +1,7 @@
 """Steps on TensorFlow, in a graph and on the replicas of a strategy."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,12 @@ import tensorflow as tf
 
 from kgrad._backend.interface import Tensor
 from kgrad._backend.keras_scopes import patch_scopes
-from kgrad._backend.keras_training import REPLICA_SUM, batch_specs, replica_scaling
+from kgrad._backend.keras_training import (
+    REPLICA_SUM,
+    batch_specs,
+    innermost_optimizers,
+    replica_scaling,
+)
 from kgrad._backend.patches import Patches
 from kgrad._backend.shared_setting import replaced, shared
 from kgrad._backend.stepping import Arguments, Stepping
@@ -47,6 +53,9 @@ class TensorFlowStepping(Stepping):
         is_current = strategy is tf.distribute.get_strategy()
         return contextlib.nullcontext() if is_current else strategy.scope()
 
+    def on_replicas(self, model: keras.Model, action: Callable[[], object]) -> None:
+        model.distribute_strategy.run(action)
+
     def run(
         self,
         model: keras.Model,
@@ -73,8 +82,10 @@ class TensorFlowStepping(Stepping):
         self, optimizer: keras.Optimizer, gradients: list[Tensor], weights: list[keras.Variable]
     ) -> None:
         # Keras would add the replicas' gradients up again. Loss scaling does so on other threads.
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        with shared((id(inner), REPLICA_SUM), lambda: replaced(inner, REPLICA_SUM, list)):
+        with contextlib.ExitStack() as stack:
+            for inner in innermost_optimizers(optimizer):
+                skipping = functools.partial(replaced, inner, REPLICA_SUM, list)
+                stack.enter_context(shared((id(inner), REPLICA_SUM), skipping))
             optimizer.apply(gradients, weights)
 
 

@@ -24,6 +24,7 @@ from kgrad._backend.interface import (
     Tensor,
     Tier,
     WeightsInUseError,
+    only_wanted,
 )
 from kgrad._backend.keras_scopes import Scope, stored_value
 from kgrad._backend.shared_setting import replaced, shared
@@ -62,22 +63,22 @@ class TorchBackend(Backend):
             if scope:
                 scope.replay()
 
-        def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+        def pullback(upstreams: list[Tensor], wanted: Sequence[bool] | None) -> list[Tensor | None]:
             is_last, _thread.is_last = getattr(_thread, "is_last", False), False
             live = [
                 i for i, up in enumerate(upstreams) if up is not None and outputs[i].requires_grad
             ]
             if not live:
                 return [None] * len(sources)
-            gradients = torch.autograd.grad(
+            pull = functools.partial(
+                torch.autograd.grad,
                 [outputs[index] for index in live],
-                sources,
-                [upstreams[index] for index in live],
+                grad_outputs=[upstreams[index] for index in live],
                 retain_graph=torch.is_grad_enabled() or not is_last,
                 create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )
-            return list(gradients)
+            return only_wanted(pull, sources, wanted)
 
         return outputs, pullback, aux
 
@@ -222,7 +223,7 @@ def _functional_vjp(
 
     outputs, pull = torch.func.vjp(pure, [*primals, *(variable.value for variable in variables)])
 
-    def pullback(upstreams: list[Tensor]) -> list[Tensor | None]:
+    def pullback(upstreams: list[Tensor], wanted: Sequence[bool] | None) -> list[Tensor | None]:
         filled = [torch.zeros_like(y) if up is None else up for up, y in zip(upstreams, outputs)]
         return pull(filled)[0] if has_path[0] else [None] * (len(primals) + len(variables))
 

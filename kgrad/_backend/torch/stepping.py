@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from kgrad._backend.interface import Tensor
-from kgrad._backend.keras_scopes import patch_scopes
+from kgrad._backend.keras_scopes import Scope, patch_scopes
 from kgrad._backend.stepping import Stepping
 from kgrad._backend.torch import scopes
 
@@ -50,6 +50,11 @@ class TorchStepping(Stepping):
         distributed.all_reduce(joined)
         parts = joined.split([tensor.numel() for tensor in tensors])
         return [part.view(like.shape).to(like.dtype) for part, like in zip(parts, tensors)]
+
+    def pooling(self, metrics: Sequence[keras.Metric]) -> contextlib.AbstractContextManager[Any]:
+        if self.replicas() == 1 or not (variables := [v for m in metrics for v in m.variables]):
+            return contextlib.nullcontext()
+        return Scope(zip(variables, self.sum_over_replicas([each.value for each in variables])))
 
     def start_replicas(self, weights: Sequence[keras.Variable]) -> None:
         if self.replicas() == 1:
