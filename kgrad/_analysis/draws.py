@@ -5,8 +5,6 @@ a saturated row can hide anything. Labels and ids only change places between the
 kernel may reject any other value.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -97,17 +95,6 @@ def with_numbers(x: Structure, kept: Structure, make: Callable[[np.ndarray], Any
         return leaf if is_kept.all() else np.where(is_kept, leaf, make(leaf)).astype(leaf.dtype)
 
     return tree.pack_sequence_as(x, [a if a is None else changed(a) for a in tree.flatten(x)])
-
-
-def at_every_scale(x: Structure, kept: Structure) -> Iterator[Structure]:
-    """Arrays like `x`, whose numbers go from 0.01 to 10,000 in either sign, four steps a decade."""
-    random = np.random.default_rng(0)
-
-    def scaled(sign: int, step: int, leaf: np.ndarray) -> np.ndarray:
-        return sign * 10 ** ((step + random.random(leaf.shape)) / 4)
-
-    for sign, step in itertools.product((1, -1), range(-8, 16)):
-        yield with_numbers(x, kept, functools.partial(scaled, sign, step))
 
 
 def _is_large_and_frozen(variable: keras.Variable) -> bool:

@@ -6,7 +6,6 @@ values and gradients must stay the same when those others change, and in a batch
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kgrad._analysis.draws import Draw, Values, at_every_scale, draws, whole_columns, with_numbers
+from kgrad._analysis.draws import Draw, Values, draws, whole_columns, with_numbers
 from kgrad._analysis.probes import Probe, attempt, attempts
 from kgrad._analysis.verdicts import Rows, Verdict
 from kgrad._backend import Tensor
@@ -30,8 +29,6 @@ from kgrad._core.types import Structure, TensorFunction
 _TOLERANCES = {None: (1e-4, 4e-6), "float16": (1e-2, 8e-3), "bfloat16": (5e-2, 6e-2)}
 # With more weights than this, one draw that tells is enough.
 _LARGE_MODEL = 2**20
-# The share of a gradient that counts as a leak, where large inputs have magnified the rounding.
-_SHARE_ACROSS_SCALES = 1e-2
 
 
 class RowFindings(NamedTuple):
@@ -80,11 +77,11 @@ def probe_rows(
     rows = [max(set(each) - {Rows.UNKNOWN}, default=Rows.UNKNOWN) for each in zip(*seen)]
     # A solver on the host may never return from a NaN, so it is not given one without need.
     if not experiment.has_moved or (is_invented and not experiment.calls_host):
-        rows = _after_nan(experiment, draw, rows, name)
+        rows = _after_nan(experiment, draw, rows)
     reasons = {
         Rows.INDEPENDENT: f"{name} kept its rows apart in a probe",
         Rows.POSITIONAL: f"{name} depends on noise, a state or the size of the batch",
-        Rows.UNKNOWN: f"{name} gave no finite result in a probe",
+        Rows.UNKNOWN: f"in a probe, {name} gave no finite result, or passed a NaN on to other rows",
         Rows.COUPLED: f"in a probe of {name}, one row's result followed the others",
     }
     verdicts = [Verdict(each, reasons[each], until) for each in rows]
@@ -99,27 +96,15 @@ def _until_enough(every: Iterable[Draw], seen: list[list[Rows]]) -> Iterator[Dra
         yield draw
 
 
-def _after_nan(experiment: "_Experiment", draw: Draw, rows: list[Rows], name: str) -> list[Rows]:
+def _after_nan(experiment: "_Experiment", draw: Draw, rows: list[Rows]) -> list[Rows]:
     """The verdicts once a NaN has been tried, which gets through a saturated mixing of rows.
 
     It also gets through what cancels, such as a softmax's shift by the largest value of the batch.
-    So where the outputs respond to numbers, it is only a reason to look further.
+    So where the outputs respond to numbers, it leaves the question open.
     """
     spread = attempt(lambda: experiment.spread_of_nan(draw)) or rows
-    stricter = list(map(max, rows, spread))
-    if not experiment.has_moved:
-        return stricter
-    if not any(new is Rows.COUPLED and old < Rows.UNKNOWN for old, new in zip(rows, spread)):
-        return rows
-    if attempt(lambda: experiment.leaks_at_some_scale(draw)):
-        return stricter
-    warnings.warn(
-        f"A NaN in one row of {name} reaches the others, though no number was seen to. kgrad takes "
-        "its rows to be independent, but has seen only invented ones. Call `kgrad.gradient` once "
-        "on real rows beforehand, so that the model is probed on those.",
-        stacklevel=2,
-    )
-    return rows
+    ceiling = Rows.UNKNOWN if experiment.has_moved else Rows.COUPLED
+    return [max(old, min(new, ceiling)) for old, new in zip(rows, spread)]
 
 
 class _Experiment:
@@ -184,24 +169,6 @@ class _Experiment:
             for old, new in zip(before, after)
         ]
         return [Rows.COUPLED if flag else Rows.INDEPENDENT for flag in spoilt]
-
-    def leaks_at_some_scale(self, draw: Draw) -> bool:
-        """Whether the pullback reaches other rows, for inputs of any size and sign.
-
-        Where all is saturated, rounding alone makes a leak as large as the gradient. So a leak is
-        also set against the upper quartile of the gradients at all scales.
-        """
-
-        def sizes(x: Structure) -> list[tuple[float, float]]:
-            gradients = self._run(draw.weights, x, draw.watched, -1).gradients
-            return [(_largest(g[~draw.watched]), _largest(g[draw.watched])) for g in gradients]
-
-        # Both have an axis for the inputs, and one for the scales.
-        scaled = at_every_scale(draw.x, self.kept)
-        leaks, own = np.transpose([each for _, each in attempts(sizes, scaled)])
-        usual = np.quantile(own, 0.75, axis=1, keepdims=True)
-        share = max(_SHARE_ACROSS_SCALES, self._share)
-        return bool((leaks > share * np.maximum(own, usual)).any())
 
     def _examine(self, draw: Draw, pulled: int) -> list[Rows]:
         watched = draw.watched

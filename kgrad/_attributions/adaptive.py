@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import tree
 
-from kgrad._attributions.paths import MAX_HELD, Path
+from kgrad._attributions.paths import FLOAT32_ROUNDING, MAX_HELD, Path
 from kgrad._attributions.sampling import Neighbourhood
 from kgrad._attributions.text import (
     SHORTEST,
@@ -35,7 +35,7 @@ _HELD_NUMBERS = 2**25
 _POINTS_PER_ROW = 4
 # Texts get a program of their own length if that spares them this many tokens of padding.
 _TOKENS_PER_PROGRAM = 32
-_ROUNDING = {None: 1e-6, "float16": 2e-3, "bfloat16": 2e-2}
+_ROUNDING = {None: FLOAT32_ROUNDING, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 class Integrals(NamedTuple):
@@ -61,6 +61,26 @@ def to_tolerance(
         lambda step: functools.partial(_of_batch, step, is_data, tolerance),
     )
     return (integrals for _, integrals in found)
+
+
+def refined(step: Step, found: Integrals, is_data: bool, tolerance: float) -> Integrals:
+    """What fixed steps have `found` for this batch, with the inexact rows done again."""
+    rows = np.flatnonzero(found.is_inexact)
+    if step.query.is_free:
+        step = _part(step, rows.tolist(), len(rows))
+    parts = outcomes(
+        [step._replace(copies=_POINTS_PER_ROW)],
+        lambda part: functools.partial(_of_batch, part, is_data, tolerance),
+    )
+    again = join_rows([integrals for _, integrals in parts])
+    again = again if step.query.is_free else _take(again, rows.tolist())
+
+    def merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        result = np.array(old)
+        result[rows] = new
+        return result
+
+    return tree.map_structure(merged, found, Integrals(*again))
 
 
 def _of_batch(step: Step, is_data: bool, tolerance: float) -> Integrals:

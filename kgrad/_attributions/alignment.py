@@ -1,7 +1,6 @@
 """How a feature map lies over the input. A model may transpose or flip its axes on the way."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,6 +42,10 @@ class FeatureMap(NamedTuple):
     #: For a transformer, the positions of the patches among its tokens, and their grid.
     patches: tuple[int, ...] = ()
     grid: tuple[int, ...] = ()
+    #: Behind a crop or padding, the start and the length of what it covers along each of the
+    #: input's axes, for an input of the size `viewed`.
+    views: tuple[tuple[float, float], ...] = ()
+    viewed: tuple[int, ...] = ()
 
     def arrange(self, point: Structure) -> Tensor:
         """The layer's output, or its gradient, as `(rows, *spatial, channels)` over the input."""
@@ -94,14 +97,13 @@ def aligned(analysis: Analysis, features: FeatureMap, output: TensorFunction) ->
     best = max(choices, key=lambda axes: sum(sizes(axes)), default=())
     if min(sizes(best), default=0) < _SMALLEST_OTHER_SHIFT:
         usual = [shifts.get(features.axes[at - 1], np.zeros(len(spatial))) for at in spatial]
-        if spatial and all(shift[at] >= _SMALLEST_SHIFT for at, shift in enumerate(usual)):
+        if all(shift[at] >= _SMALLEST_SHIFT for at, shift in enumerate(usual)):
             return features
-        warnings.warn(
-            f"The places of '{features.wrt}' were not seen to follow those of the input, so the "
-            f"map is laid over its axes {list(features.axes)}. Name an earlier layer with `wrt`.",
-            stacklevel=2,
+        raise ValueError(
+            f"The places of '{features.wrt}' were not seen to follow those of the input, so its "
+            "map cannot be laid over that. Name an earlier layer with `wrt`, or use "
+            "`integrated_gradients`."
         )
-        return features
     found = {
         at: axis * int(np.sign(shifts[axis][spatial.index(at)])) for at, axis in zip(spatial, best)
     }

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -76,9 +76,7 @@ def grad_cam(
 
     def over_input(step: Step, found: Structure) -> Structure:
         maps, classes = found
-        for axis, matrix in enumerate(
-            resizers(query.model, maps, features.size_in(step.batch.x)), 1
-        ):
+        for axis, matrix in enumerate(resizers(query.model, maps, features, step.batch.x), 1):
             maps = np.moveaxis(np.moveaxis(maps, axis, -1) @ matrix.astype(maps.dtype), -1, axis)
         return maps, classes
 
@@ -122,9 +120,18 @@ def coarse_maps(
     return ops.relu(ops.sum(weights * maps, -1)), classes
 
 
-def resizers(model: keras.Layer, maps: Tensor, size: Sequence[int]) -> Iterator[np.ndarray]:
+def resizers(
+    model: keras.Layer, maps: Tensor, features: FeatureMap, x: Structure
+) -> Iterator[np.ndarray]:
     """For each axis, the matrix that interpolates between cell centres, and is zero out of view."""
-    for old, new, (start, extent) in zip(maps.shape[1:], size, view_of(model, size)):
+    size = features.size_in(x)
+    if features.views and tuple(size) != features.viewed:
+        raise ValueError(
+            "Behind a crop or padding, Grad-CAM takes one size of input in each call. Received the "
+            f"sizes {list(features.viewed)} and {size}."
+        )
+    views = features.views or view_of(model, size)
+    for old, new, (start, extent) in zip(maps.shape[1:], size, views):
         centres = (np.arange(new) + 0.5 - start) / extent
         at = np.clip(centres * old - 0.5, 0, old - 1)
         shares = np.maximum(1 - np.abs(at - np.arange(old)[:, None]), 0)

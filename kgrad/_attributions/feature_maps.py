@@ -13,6 +13,7 @@ from kgrad._analysis.cache import Cache, remembered
 from kgrad._analysis.verdicts import Until, Verdict
 from kgrad._attributions.alignment import FeatureMap, aligned
 from kgrad._attributions.layer_calls import LayerCall, layer_calls
+from kgrad._attributions.views import may_crop_or_pad, with_views
 from kgrad._backend import Tensor
 from kgrad._backend.keras_internals import direct_sublayers
 from kgrad._core.linearization import Linearization
@@ -246,7 +247,15 @@ class _Search:
             earliest = self._first_tokens[call.shape[0]].site.path
             probed = features if by_frame else features._replace(wrt=earliest)
         function = self._at(probed.wrt)
-        return aligned(self._analysis, features, lambda x: probed.arrange(function.open(x)[0]))
+        features = aligned(self._analysis, features, lambda x: probed.arrange(function.open(x)[0]))
+        earlier = self._calls[: self._calls.index(call) + 1]
+        if not may_crop_or_pad(self._function, earlier):
+            return features
+        maps = [each for each in earlier if len(each.shape) == rank + 1 and not by_frame]
+        maps = [each for each in maps if not self._is_tokens(each) and not each.site.repeated_by]
+        at_maps = self._at(tuple(each.site.path for each in maps))
+        calls = [(each, self._channels_first(each)) for each in maps]
+        return with_views(features, self._at(features.wrt), at_maps, calls)
 
     def _source(self, call: LayerCall, rank: int) -> int:
         """The input that feeds the layer. One with channels is preferred to one without."""

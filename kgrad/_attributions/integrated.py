@@ -13,6 +13,7 @@ from kgrad._analysis.samples import sample_rows
 from kgrad._analysis.verdicts import require_own_rows
 from kgrad._attributions.adaptive import (
     Integrals,
+    refined,
     to_tolerance,
 )
 from kgrad._attributions.attribution import Attribution
@@ -36,10 +37,11 @@ from kgrad._engine.shapes import Shapes
 from kgrad._function.interception import capture
 from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
-from kgrad._settings.arguments import require_count, require_number
+from kgrad._settings.arguments import optional_count, require_number
 from kgrad._structure.layer_tree import Site
 
 _LARGE_ERROR = 0.05
+_FIRST_STEPS = 64
 
 
 def integrated_gradients(
@@ -48,7 +50,7 @@ def integrated_gradients(
     *,
     baseline: Structure = None,
     baseline_input: Data = None,
-    steps: int | str = 64,
+    steps: int | str | None = None,
     tolerance: float = 0.01,
     target: TargetLike = None,
     output: str | int | None = None,
@@ -61,8 +63,9 @@ def integrated_gradients(
 ) -> Attribution:
     """Share out the change of the target from `baseline` to `x` among the inputs.
 
-    It warns when the shares of a row miss that change by more than 5%, or with `steps="auto"`
-    when a row does not reach `tolerance`. `.delta` has the errors.
+    By default each row takes 64 points. If its shares then miss that change by more than 5%, it is
+    refined as with `steps="auto"`. A row that cannot be made complete gets a warning, and `.delta`
+    has the errors.
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
@@ -71,9 +74,9 @@ def integrated_gradients(
             token, with the special tokens kept.
         baseline_input: The baseline as data, like `x` or one example of it. The model carries it
             to `wrt`, so this is how to start from a token.
-        steps: The number of Gauss-Legendre points on the straight path. Or "auto", which puts
+        steps: A fixed number of Gauss-Legendre points on the straight path. Or "auto", which puts
             each row's points where its path needs them, up to 513. `.steps` has their number.
-        tolerance: With "auto", the error to reach, as a share of the target's change.
+        tolerance: The error to reach when refining, as a share of the target's change.
         batch_size: The points, over all rows, that are evaluated at once.
         target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         verbose, jit_compile: As in `kgrad.gradient`. To read part of a data set, slice it.
@@ -88,7 +91,7 @@ def integrated_gradients(
     """
     if isinstance(steps, str) and steps != "auto":
         raise ValueError(f"`steps` must be 'auto' or a number of points. Received: steps={steps!r}")
-    count = None if isinstance(steps, str) else require_count("steps", steps)
+    count = None if isinstance(steps, str) else optional_count("steps", steps) or _FIRST_STEPS
     tolerance = require_number("tolerance", tolerance, positive=True)
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     batching = Batching.of(batch_size, verbose, jit_compile=jit_compile)
@@ -99,16 +102,17 @@ def integrated_gradients(
     if count is None:
         found = to_tolerance(query, _typical_shapes(query), start, is_data, tolerance, log)
         problem = (
-            f"are not within `tolerance` at the limit of {MAX_POINTS} points; see `.delta`. "
-            "Raise `tolerance` if the path is very rough, or if the target is about the same at "
-            "both ends. A jump, or a rule that is not the true gradient, has this effect too."
+            f"are not within `tolerance`, which {MAX_POINTS} points or the model's precision "
+            "cannot reach; see `.delta`. Raise `tolerance` if the path is very rough, or if the "
+            "target is about the same at both ends. A jump, or a rule that is not the true "
+            "gradient, has this effect too."
         )
     else:
-        found = _at_fixed_points(query, count, start, is_data, log)
+        found = _at_fixed_points(query, count, start, is_data, log, None if steps else tolerance)
+        remedy = f"Leave `steps` out, or raise it from {steps}. " if steps else ""
         problem = (
-            f"miss the change of the target by over {_LARGE_ERROR:.0%}; see `.delta`. Pass "
-            f'`steps="auto"`, or raise `steps` from {steps}. A jump, or a rule that is not the '
-            "true gradient, leaves an error at any number of steps."
+            f"miss the change of the target by over {_LARGE_ERROR:.0%}; see `.delta`. {remedy}"
+            "A jump, or a rule that is not the true gradient, leaves an error at any count."
         )
     results = ((query.like_point(shares), *rest) for shares, *rest in found)
     name = "integrated gradient"
@@ -131,8 +135,9 @@ def _typical_shapes(query: Query) -> Shapes:
 
 
 def _at_fixed_points(
-    query: Query, steps: int, start: Argument, is_data: bool, log: TokenLog
+    query: Query, steps: int, start: Argument, is_data: bool, log: TokenLog, tolerance: float | None
 ) -> Iterator[Integrals]:
+    """With a `tolerance`, the rows for which those points were not enough are refined."""
     trims, shapes, (alphas, weights) = (
         trims_padding(query),
         _typical_shapes(query),
@@ -159,10 +164,14 @@ def _at_fixed_points(
         # The change of the target is a poor scale for the error if the attributions cancel, or if
         # the target itself is large.
         scale = np.abs(end - begin) + 1e-2 * totals[1] + 1e-4 * np.abs(end)
-        if trims:
-            shares = [padded_to(a, b.shape) for a, b in zip(shares, query.shapes.point_specs)]
         is_inexact = np.abs(delta) > _LARGE_ERROR * scale
-        yield Integrals(shares, delta, classes, np.full(step.rows, steps), is_inexact)
+        result = Integrals(shares, delta, classes, np.full(step.rows, steps), is_inexact)
+        if tolerance is not None and is_inexact.any():
+            result = refined(step, result, is_data, tolerance)
+            result = result._replace(is_inexact=np.abs(result.delta) > _LARGE_ERROR * scale)
+        specs = query.shapes.point_specs
+        padded = [padded_to(a, b.shape) for a, b in zip(result.shares, specs)]
+        yield result._replace(shares=padded) if trims else result
 
 
 def require_integrable(query: Query) -> None:

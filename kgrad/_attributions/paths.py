@@ -14,6 +14,9 @@ import numpy as np
 MAX_POINTS = 513
 #: A row holds the shares of this many points between rounds. Others are computed again if needed.
 MAX_HELD = 64
+FLOAT32_ROUNDING = 1e-6
+# A half type's spacing is about this share of the error that its arithmetic gathers.
+_SPACING = 0.3
 _FIRST_PANELS = 4
 #: How much of the move of the shares counts as the error that is left in each half.
 _SHARE_OF_MOVE = 3 / 16
@@ -57,7 +60,7 @@ class Path:
 
     Args:
         tolerance: The error to reach, as a share of the target's change.
-        rounding: The relative error of the target's values.
+        rounding: The relative error of the model's arithmetic.
     """
 
     def __init__(self, tolerance: float, rounding: float) -> None:
@@ -72,6 +75,7 @@ class Path:
         self.change = math.nan
         #: How many points have been evaluated.
         self.steps = 0
+        self._values: list[float] = []
 
     @property
     def positions(self) -> list[float]:
@@ -86,11 +90,14 @@ class Path:
 
     @property
     def is_accurate(self) -> bool:
-        return sum(panel.error for panel in self._panels) <= self._allowed
+        """What rounding may explain ends the halving, but it is no part of the tolerance."""
+        errors = sum(panel.error for panel in self._panels), abs(self._total.sum() - self.change)
+        return max(*errors, self._resolution / 2) <= self._allowed + self._float32_error
 
     def add(self, position: float, value: float, shares: np.ndarray) -> None:
         self._points[position] = _Point(float(value), shares)
         self.steps += 1
+        self._values += [float(value)] * math.isfinite(value)
 
     def choose_another(self) -> bool:
         """Have the next round halve one more panel, the worst. Return whether there was one."""
@@ -107,6 +114,7 @@ class Path:
         """Halve the chosen panels, and choose those whose errors alone exceed the tolerance."""
         if is_first := not self._total.ndim:
             self.change = self._points[1].value - self._points[0].value
+            self._measure_rounding()
         with np.errstate(invalid="ignore", over="ignore"):
             for panel in self._chosen:
                 self._halve(panel, is_counted=not is_first)
@@ -118,6 +126,20 @@ class Path:
         held = [at for panel in self._chosen + self._panels for at in panel.positions]
         kept = list(dict.fromkeys(at for at in held if at in self._points))[:MAX_HELD]
         self._points = {at: self._points[at] for at in kept if self._chosen}
+
+    def _measure_rounding(self) -> None:
+        """A large offset adds to the error only if the target itself is rounded to a half type."""
+        values = np.array(self._values or [0], "float32")
+        size = float(np.abs(values).max())
+        with np.errstate(over="ignore"):
+            is_rounded = not (values.view("uint32") & 0xFFFF).any()
+            is_rounded |= bool((values.astype("float16") == values).all())
+        self._float32_error = FLOAT32_ROUNDING * size
+        is_half = is_rounded and self._rounding > FLOAT32_ROUNDING
+        #: The distance between two values that the target can take.
+        self._resolution = _SPACING * self._rounding * size if is_half else 0.0
+        spread = self._rounding * min(size, float(np.ptp(values)))
+        self._noise = max(spread, self._resolution, self._float32_error)
 
     @property
     def _allowed(self) -> float:
@@ -149,4 +171,4 @@ class Path:
         shares, error = (by_middle, of_middle) if is_singular else (by_simpson, of_simpson)
         if not math.isfinite(error):
             return np.zeros_like(shares), math.inf
-        return shares, max(0.0, error - self._rounding * max(abs(first.value), abs(last.value)))
+        return shares, max(0.0, error - self._noise)

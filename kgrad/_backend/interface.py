@@ -88,6 +88,24 @@ class Backend(abc.ABC):
         It keeps no other tensor alive.
         """
 
+    def attach_late(
+        self,
+        primals: list[Tensor],
+        outputs: list[Tensor],
+        rule: FlatRule,
+        kept_from: int = 0,
+        *,
+        late: Callable[[], Tensor | None],
+    ) -> list[Tensor]:
+        """`attach`, with one more upstream at the end: what `late` gives in the backward pass.
+
+        Where rules are traced before that, a `None` arrives as a 1.
+        """
+        return self.attach(primals, outputs, lambda up, kept: rule([*up, late()], kept), kept_from)
+
+    def may_be_differentiated(self, tensor: Tensor) -> bool:
+        return True
+
     @abc.abstractmethod
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         """Stack `fn(i)` for i below `count`, `chunk` at a time. `fn` only calls pullbacks."""

@@ -2,10 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import keras
 from keras import ops
 
 from kgrad._backend import Tensor
+from kgrad._backend.patches import LastingPatches
+from kgrad._core.passes import running
 from kgrad._core.tensors import at_least_float32
 
 # The largest upstream entry is brought to each of these in turn; float16 ends near 2**16.
@@ -58,3 +62,16 @@ def recovered_pull(
 def _inverse(size: Tensor) -> Tensor:
     """About 1 / size, as a power of two, so that scaling rounds nothing."""
     return ops.power(2.0, -ops.ceil(ops.log2(ops.maximum(size, 1e-20))))
+
+
+def _convert_input(original: Any, policy: keras.DTypePolicy, *args: Any, **kwargs: Any) -> Any:
+    if policy.compute_dtype == "float16":
+        for trace in running.traces:
+            trace.half |= trace.finds_half
+    return original(policy, *args, **kwargs)
+
+
+#: Tells the open traces when a tensor enters a float16 layer, which a plain function would hide.
+noting_half = LastingPatches(
+    {(keras.DTypePolicy, "convert_input"): _convert_input}, when=lambda: running.traces
+)

@@ -10,7 +10,7 @@ from keras import ops
 
 from kgrad._backend import Tensor, native
 from kgrad._backend.missing import MissingDerivativeError, missing_derivative, pullbacks
-from kgrad._core.half import recovered_pull
+from kgrad._core.half import noting_half, recovered_pull
 from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.passes import running, tracing
 from kgrad._core.plain_layers import first_order, inner_pass
@@ -35,7 +35,8 @@ class Linearization:
 
     Args:
         variables: Also differentiated; their gradients follow those of `x`.
-        half: Whether `f` computes in float16 inside, where small gradients underflow.
+        half: Whether `f` computes in float16 inside, where small gradients underflow. With
+            `None`, that is seen from the layers that run.
         apart: Whether the outputs will be pulled back one at a time.
         no_path: Makes the error to raise if `y` does not depend on `x`. `None` accepts zeros.
     """
@@ -46,7 +47,7 @@ class Linearization:
         x: Structure,
         *,
         variables: Sequence[keras.Variable] = (),
-        half: bool = False,
+        half: bool | None = False,
         apart: bool = False,
         no_path: Callable[[], Exception] | None = None,
     ) -> None:
@@ -71,6 +72,8 @@ class Linearization:
 
         for trace in running.traces:
             trace.has_derivatives = True
+        if half is None:
+            noting_half.install()
         earlier, vjp = pullbacks.count, native.vjp_apart if apart else native.vjp
         with _refusing(lambda: pullbacks.order_since(earlier) + 1), inner_pass():
             with tracing(orders=1, half=half, of_weights=bool(variables)) as self.trace:
@@ -84,7 +87,9 @@ class Linearization:
             map(with_mask, self.outputs, output_masks),
         )
         #: Whether a pull runs at several scales, because float16 takes part.
-        self.is_scaled = half or any(dtype_of(output) == "float16" for output in self.outputs)
+        self.is_scaled = self.trace.half or any(
+            dtype_of(output) == "float16" for output in self.outputs
+        )
         #: For each source, whether a path leads from it to `y`. Known after the first pull.
         self.connected = [True] * len(self._sources)
         #: For each source, whether the next pulls need its gradient. `None` stands for all.

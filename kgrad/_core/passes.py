@@ -37,6 +37,8 @@ class Trace:
     half: bool = False
     #: Whether it differentiates in weights.
     of_weights: bool = False
+    #: Whether `half` is to be set once a float16 layer runs.
+    finds_half: bool = False
     has_rules: bool = False
     #: Whether a rule is from outside kgrad, so that nothing is known of it.
     has_foreign_rules: bool = False
@@ -84,10 +86,10 @@ def tracing(
     bypass_rules: bool = False,
     checking: bool = False,
     orders: int = 0,
-    half: bool = False,
+    half: bool | None = False,
     of_weights: bool = False,
 ) -> Iterator[Trace]:
-    trace = Trace(bypass_rules, checking, orders, half, of_weights)
+    trace = Trace(bypass_rules, checking, orders, bool(half), of_weights, half is None)
     running.traces.append(trace)
     try:
         yield trace

@@ -1,6 +1,5 @@
 """A keras-hub task resizes and scales images in `predict`, and not in `call`. This adds that."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from keras import ops, tree
 from kgrad._core.attachments import attachments
 from kgrad._core.calling import call_model
 from kgrad._core.protocols import Adds, Readable, Wraps
-from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._structure.inputs import declared_inputs
 from kgrad._structure.tasks import preprocessor_of, tokenizer_of
@@ -50,14 +48,6 @@ def for_inputs(model: keras.Layer, x: Structure, preprocess: bool | None) -> ker
     if tokenizer_of(model) is not None or tree.is_nested(x):
         return model
     declared = tree.flatten(declared_inputs(model))[0]
-    if preprocess is None and is_float(x):
-        message = (
-            f"These floats go to '{model.name}' as they are, though its `predict` would preprocess "
-            "them. Pass `preprocess=True` for raw pixels, or `preprocess=False` if they are "
-            "preprocessed already."
-        )
-        warnings.warn(message, stacklevel=2)
-        return model
     if (
         declared is not None
         and len(declared.shape) == 4

@@ -28,7 +28,7 @@ def grad_cam(
                 "An exported Grad-CAM map has a fixed size. Pass `input_signature=[keras.InputSpec("
                 f"shape=(None, height, width, channels), dtype=...)]`. Received: {describe(x)}"
             )
-        for axis, matrix in enumerate(resizers(query.model, maps, features.size_in(x)), 1):
+        for axis, matrix in enumerate(resizers(query.model, maps, features, x), 1):
             resizer = ops.convert_to_tensor(matrix, dtype_of(maps))
             maps = ops.moveaxis(flat_matmul(ops.moveaxis(maps, axis, -1), resizer), -1, axis)
         return maps

@@ -48,7 +48,7 @@ def endpoints_of(
 
     The model is examined on `rows`, or if that is `None` on invented ones.
     """
-    chosen = columns_by_derivative(columns, names, warn=True)
+    chosen = columns_by_derivative(columns, names)
     invented = examples_of(signature, 32)
     example = invented if rows is None else rows
     inner = for_inputs(require_layer(model), example, selection.preprocess)

@@ -8,10 +8,10 @@ from kgrad._core.types import Structure, TensorFunction
 
 
 def without_detours(f: TensorFunction, x: Structure) -> Structure:
-    """Compute `f(x)`, and on torch raise if it goes through NumPy.
+    """Compute `f(x)`, and in eager code raise if it goes through NumPy.
 
-    TensorFlow and JAX can refuse in the backward pass. On torch no trace of the detour is left by
-    then.
+    A graph or a trace can refuse in the backward pass. In eager code nothing of the detour is left
+    by then.
     """
     with native.host_reads() as reads:
         y = f(x)

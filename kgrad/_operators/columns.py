@@ -1,7 +1,6 @@
 """The meaning of `columns`: entries of a flattened example."""
 
 import numbers
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -54,9 +53,7 @@ def resolve_along(along: Sequence[int], x: Structure) -> tuple[int, ...]:
     return tuple(column % (size or 1) for column in along)
 
 
-def columns_by_derivative(
-    columns: Columns, names: Collection[str], *, warn: bool = False
-) -> dict[str, Any]:
+def columns_by_derivative(columns: Columns, names: Collection[str]) -> dict[str, Any]:
     """`columns` as `Derivatives` and `export` take it: a dict, or a list for the Laplacian."""
     if isinstance(columns, Mapping):
         allowed = [name for name in ("laplacian", "divergence") if name in names]
@@ -66,12 +63,11 @@ def columns_by_derivative(
                 f"columns, here {allowed}. Received: columns={columns!r}"
             )
         return dict(columns)
-    if warn and columns is not None and "divergence" in names:
-        warnings.warn(
-            "A list of `columns` applies to the Laplacian alone, so the divergence is over all "
-            f"columns. Pass `columns={{'divergence': {list(columns)}}}` to restrict it, or "
-            "`{'laplacian': ...}` to keep it as it is.",
-            stacklevel=3,
+    if columns is not None and "divergence" in names:
+        raise ValueError(
+            "Beside a divergence, `columns` must be a dict that says what each list is for: "
+            f"`{{'divergence': {list(columns)}}}` pairs the first outputs with those inputs, and "
+            f"`{{'laplacian': {list(columns)}}}` sums over them. Received: columns={columns!r}"
         )
     return {"laplacian": columns}
 

@@ -109,8 +109,8 @@ class FunctionAtPoint:
         )
 
     @property
-    def half(self) -> bool:
-        return layer_tree.uses_dtype(self.model, "float16")
+    def half(self) -> bool | None:
+        return None if self.model is None else layer_tree.uses_dtype(self.model, "float16")
 
     def linearize(self, x: Structure = None) -> Linearization:
         x = self.x if x is None else x

@@ -17,6 +17,7 @@ from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
 from kgrad._function.detours import without_detours
 from kgrad._operators.auxiliary import Carrier, split_aux
+from kgrad._rules.scaling import own_scales
 
 #: Returns scalars to differentiate, and anything else.
 Losses = Callable[..., tuple[list[Tensor], Any]]
@@ -40,7 +41,7 @@ class WeightPass:
         weights: Sequence[keras.Variable],
         inputs: Sequence[Tensor] = (),
         *,
-        half: bool = False,
+        half: bool | None = False,
         apart: bool = False,
         finds_detours: bool = True,
     ) -> None:
@@ -96,17 +97,21 @@ def losses_and_gradients(
     f: Losses,
     parts: Sequence[Sequence[keras.Variable]],
     scales: Sequence[Any] = (None,),
-    **options: bool,
+    share: Tensor | None = None,
+    **options: Any,
 ) -> tuple[list[Tensor], Any, list[list[Tensor | None]]]:
     """The losses, the auxiliary result, and the gradients of each loss times its scale.
 
     Each loss has its own list of weights and its own scale, unless there is just one for all.
+    `share` is by how much a replica's mean overweights its rows, which a clipping rule must undo.
     """
     weights = distinct(itertools.chain(*parts))
-    run, gradients = WeightPass(f, weights, (), **options), []
+    with own_scales() as set_scale:
+        run, gradients = WeightPass(f, weights, (), **options), []
     for at, (loss, (part, scale)) in enumerate(zip(run.y, itertools.cycle(zip(parts, scales)))):
         upstreams = [None] * len(run.y)
         upstreams[at] = ops.ones_like(loss) if scale is None else scale
+        set_scale(scale if share is None else share * (1 if scale is None else scale))
         wanted = set(map(id, part))
         flags = [id(weight) in wanted for weight in weights]
         found = dict(zip(map(id, weights), run.pull(upstreams, at == len(run.y) - 1, flags)))

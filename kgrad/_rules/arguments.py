@@ -35,7 +35,7 @@ class Call:
         overridden: str | None = None,
     ) -> None:
         """`overridden` names the layer or activation, if the function is a hook on one."""
-        self._is_hook = overridden is not None
+        self.is_hook = overridden is not None
         self.function, self.args, self.kwargs = function, list(args), dict(kwargs)
         self.layer = args[0] if args and isinstance(args[0], keras.Layer) else None
         self.owner = overridden or (
@@ -78,6 +78,11 @@ class Call:
         other.args = [tree.map_structure(swap, a) if id(a) in graded else a for a in self.args]
         return other
 
+    def at_constants(self) -> Self:
+        """The same call, from which no gradient reaches the arguments."""
+        # For a Python number that JAX differentiates, `stop_gradient` gives a number.
+        return self.at([ops.convert_to_tensor(ops.stop_gradient(x)) for x in self.primals])
+
     @property
     def primals(self) -> list[Tensor]:
         """The arguments' leaves that get a gradient."""
@@ -86,7 +91,7 @@ class Call:
     @property
     def parts(self) -> list[keras.Layer] | None:
         """The layers that the rule may run, if some are overridden. A function may run any."""
-        if not running.overrides or self._is_hook:
+        if not running.overrides or self.is_hook:
             return []
         return None if self.layer is None else all_layers(self.layer)
 

@@ -14,6 +14,7 @@ from kgrad._backend.shared_setting import replaced
 from kgrad._core.passes import running
 from kgrad._core.structures import replace_leaves
 from kgrad._core.types import Rule, Structure
+from kgrad._rules.scaling import unscaled
 from kgrad._rules.validation import Contract
 
 # JAX traces rules when the function is called, so one that calls its own function must end.
@@ -51,7 +52,14 @@ class Backward:
     def gradients(
         self, rule: Rule, weights: list[Tensor], upstreams: list[Tensor], outputs: list[Tensor]
     ) -> list[Tensor | None]:
-        """One for each float argument, then for each weight. It may be `None`."""
+        """One for each float argument, then for each weight. It may be `None`.
+
+        A further upstream, after those of the outputs, is the scale of the loss.
+        """
+        factor = None
+        if len(upstreams) > len(self.floats):
+            *upstreams, scale = upstreams
+            upstreams, factor = (upstreams, None) if scale is None else unscaled(upstreams, scale)
         extras, misfit = self._parameters(rule)
         if misfit is not None:
             raise TypeError(
@@ -64,7 +72,11 @@ class Backward:
             keywords["outputs"] = replace_leaves(self.others, self.floats, outputs)
         named = {id(value): each.variable for value, each in zip(weights, self.contract.weights)}
         with replaced(running, "rule_weights", named):
-            return self.contract.gradients(self._run(rule, self._per_output(upstreams), keywords))
+            returned = self._run(rule, self._per_output(upstreams), keywords)
+        contract = (
+            self.contract if factor is None else dataclasses.replace(self.contract, factor=factor)
+        )
+        return contract.gradients(returned)
 
     @property
     def _count(self) -> int:

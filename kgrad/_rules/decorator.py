@@ -8,7 +8,6 @@ differentiable, which is what makes higher derivatives right.
 import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,13 +21,15 @@ from kgrad._core.passes import running
 from kgrad._core.state import isolated, present_values
 from kgrad._core.structures import distinct, leaves_of, map_present, replace_leaves
 from kgrad._core.taps import reopened
-from kgrad._core.tensors import dtype_of, is_float, is_inexact, ramp
+from kgrad._core.tensors import is_float, is_inexact, ramp
 from kgrad._core.types import Structure
 from kgrad._rules.arguments import Call
 from kgrad._rules.backward import Backward
+from kgrad._rules.closures import may_close_over_tensors, refusing_closures
 from kgrad._rules.first_order import attach_once, outlines, run_unrecorded, unrecorded
 from kgrad._rules.higher_orders import last_order, uncovered_primals
 from kgrad._rules.noise import Noise
+from kgrad._rules.scaling import Scale
 from kgrad._rules.validation import Contract
 from kgrad._rules.weights import Weight, rule_weights
 
@@ -49,7 +50,8 @@ def custom_gradient(
 
     Args:
         function: What to decorate.
-        linear: `False` if the rule is not linear in its upstream, as with clipping.
+        linear: `False` if the rule is not linear in its upstream, as with clipping. Under loss
+            scaling it then gets the unscaled upstream, in float32.
         order: 1 if only first derivatives are wanted. Autodiff then records neither the forward
             pass nor the rule, so only what the rule closes over stays in memory.
 
@@ -59,7 +61,8 @@ def custom_gradient(
     Raises:
         ValueError: When a rule returns the wrong structure or shape, or a trainable weight that
             the function uses would get no gradient.
-        NotImplementedError: When a second derivative passes through a rule of `order=1`.
+        NotImplementedError: When a second derivative passes through a rule of `order=1`, or a
+            derivative through a tensor that the function closes over.
 
     Examples:
         >>> class Scale(keras.Layer):
@@ -105,7 +108,7 @@ def call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
     primals, results = call.primals + values, [leaves[position] for position in floats]
     if not floats or not primals:
         return outputs
-    _announce(call, linear, results[0])
+    _announce(call, linear)
     if is_bypassed:
         return outputs
     backward = Backward(
@@ -143,12 +146,18 @@ def call_with_rule(call: Call, linear: bool, order: int | None) -> Structure:
             constants = list(map(ops.stop_gradient, values))
             return backward.gradients(rule, constants, upstreams, attached)
 
+    attach = native.attach if linear else functools.partial(native.attach_late, late=Scale())
     if is_first_order:
         backward.contract.arguments = outlines(call.tensors)
-        attached = attach_once(owner, primals, results, of_first_order, kept_from)
+        attached = attach_once(owner, attach, primals, results, of_first_order, kept_from)
     else:
         uncovered = [primals[at] for at in uncovered_primals(call, rule, rerun, values)]
-        attached = native.attach(primals, results, of_any_order, kept_from)
+        attached = attach(primals, results, of_any_order, kept_from)
+    if is_foreign and not call.is_hook and may_close_over_tensors(call.function, call.layer):
+        constants = [(v, ops.stop_gradient(x) if is_inexact(x) else x) for v, x in state.values()]
+        with isolated(constants, noise.randomness), native.excusing_host_reads():
+            again = leaves_of(call.at_constants().run()[0])
+        attached = refusing_closures(owner, attached, [again[at] for at in floats])
     noise.move_on()
     return replace_leaves(outputs, floats, map(with_mask, attached, map(get_mask, results)))
 
@@ -190,18 +199,10 @@ def _forward(
     )
 
 
-def _announce(call: Call, linear: bool, output: Tensor) -> None:
+def _announce(call: Call, linear: bool) -> None:
     """Record the rule in the open traces."""
     for trace in running.traces:
         trace.has_rules = True
         trace.has_foreign_rules |= call.is_foreign
         if not linear:
             trace.nonlinear_rules.append(call.owner)
-    policy = call.layer.compute_dtype if call.layer is not None else None
-    if not linear and "float16" in (policy, dtype_of(output)):
-        warnings.warn(
-            f"The rule of {call.owner} is not linear, so loss scaling in float16 changes its "
-            "meaning: it sees the scaled gradient. Compile with `auto_scale_loss=False`, or use "
-            "bfloat16.",
-            stacklevel=2,
-        )

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -11,7 +11,6 @@ from keras import ops, tree
 from kgrad._backend import Tensor, native
 from kgrad._backend.interface import FlatRule
 from kgrad._backend.keras_scopes import Scope, current_values
-from kgrad._core.masks import get_mask, with_mask
 from kgrad._core.tensors import is_inexact
 from kgrad._core.types import Rule, Structure
 from kgrad._rules.arguments import Call
@@ -26,9 +25,8 @@ class _Outline:
 def run_unrecorded(call: Call) -> tuple[Structure, Rule]:
     """The forward pass, on constants in the place of the arguments and the weights."""
     variables = list(filter(is_inexact, call.layer.variables if call.layer is not None else ()))
-    arguments = [with_mask(ops.stop_gradient(x), get_mask(x)) for x in call.primals]
     with unrecorded(zip(variables, current_values(variables))) as scope:
-        result = call.at(arguments).run()
+        result = call.at_constants().run()
     if scope.added_losses:
         raise ValueError(
             f"With `order=1`, a loss that is added inside {call.owner} would train nothing. Add "
@@ -57,9 +55,14 @@ def outlines(arguments: dict[str, Structure]) -> dict[str, Structure]:
 
 
 def attach_once(
-    owner: str, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int
+    owner: str,
+    attach: Callable[..., list[Tensor]],
+    primals: list[Tensor],
+    outputs: list[Tensor],
+    rule: FlatRule,
+    kept_from: int,
 ) -> list[Tensor]:
-    """`native.attach`, with an error for whoever differentiates the rule's gradients."""
+    """`attach`, with an error for whoever differentiates the rule's gradients."""
 
     def refuse(*_: list[Tensor]) -> list[Tensor | None]:
         raise NotImplementedError(
@@ -67,12 +70,16 @@ def attach_once(
             "derivatives. For a second one, or to train on a derivative, leave `order` out."
         )
 
+    count = len(outputs)
+
     def once(upstreams: list[Tensor], attached: list[Tensor]) -> list[Tensor | None]:
-        (*upstreams, _), (*kept, link) = upstreams, attached
-        gradients = rule(*(list(map(ops.stop_gradient, each)) for each in (upstreams, kept)))
+        (*kept, link), late = attached, upstreams[count + 1 :]
+        upstreams = upstreams[:count]
+        given = [*map(ops.stop_gradient, upstreams), *late]
+        gradients = rule(given, list(map(ops.stop_gradient, kept)))
         present = [gradient for gradient in gradients if gradient is not None]
         guarded = iter(native.attach([link, *upstreams], present, refuse) if present else ())
         return [None if gradient is None else next(guarded) for gradient in gradients]
 
     # One more output, a zero, links the refusal to the primals without keeping them alive.
-    return native.attach(primals, [*outputs, ops.zeros(())], once, kept_from)[:-1]
+    return attach(primals, [*outputs, ops.zeros(())], once, kept_from)[:-1]

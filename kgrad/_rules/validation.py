@@ -29,6 +29,8 @@ class Contract:
     arguments: dict[str, Any]
     weights: list[Weight]
     weight_values: list[Tensor]
+    #: Multiplies each gradient, before that is rounded to the dtype of its tensor.
+    factor: Tensor | None = None
 
     def gradients(self, returned: Structure) -> list[Tensor | None]:
         """One gradient for each float argument, then for each weight. It may be `None`."""
@@ -117,6 +119,8 @@ class Contract:
             gradient = native.read(gradient)
         if not hasattr(gradient, "shape") and not isinstance(gradient, int | float):
             raise self._error(f"must return a tensor or `None` for {name}", gradient)
+        if self.factor is not None:
+            gradient = ops.multiply(ops.convert_to_tensor(gradient), self.factor)
         # A weight's value may be of a subclass, as torch's `Parameter` is.
         if not isinstance(tensor, type(gradient)) or gradient.dtype != tensor.dtype:
             gradient = ops.convert_to_tensor(gradient, dtype_of(tensor))

@@ -117,6 +117,9 @@ def layer_keeps_rows(layer: keras.Layer, ranks: Sequence[int]) -> bool:
         return is_known and has_rows and all(map(_has_plain_settings, inner))
     if name not in LAYERS or (rank < 2 and name not in ("Embedding", "Flatten", "Reshape")):
         return False
+    # With no axis for the steps, these take the rows for the steps.
+    if name.endswith("Attention") and min(ranks[:2]) < 3:
+        return False
     if name == "TimeDistributed":
         return layer_keeps_rows(layer.layer, [rank - 1])
     if name == "EinsumDense" and not _einsum_keeps_rows(layer.equation, rank):

@@ -8,6 +8,7 @@ from keras import tree
 
 from kgrad._analysis.analysis import warn_of_integers_left_out
 from kgrad._analysis.integers import as_tensors
+from kgrad._analysis.training import mixer_in_training
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import call_without_node, serialize_shared
 from kgrad._core.masks import get_mask, with_mask
@@ -89,7 +90,7 @@ class Derivatives(keras.Layer, Readable, Differentiates):
         self.preprocess = selection.preprocess
         self.output_key = output  # `Layer.output` is taken.
         self.columns = _plain(numbered(columns, require_feature_names(feature_names)))
-        columns_by_derivative(self.columns, self.derivatives, warn=True)
+        columns_by_derivative(self.columns, self.derivatives)
         self.supports_masking = True
         self._refuse_coupled_rows()
         is_higher_order = any(OPERATORS[name].second_order for name in self.derivatives)
@@ -106,6 +107,11 @@ class Derivatives(keras.Layer, Readable, Differentiates):
     def call(self, inputs: Structure, training: bool | None = None) -> dict[str, Any]:
         self._refuse_coupled_rows()
         function = ModelFunction.at_tensors(self.model, self._selection(), inputs)
+        if training and (mixer := mixer_in_training(function.analysis)):
+            raise ValueError(
+                f"{mixer} mixes the rows of a batch in training, so derivatives per example would "
+                "be wrong. Keep the rows apart, as LayerNormalization does."
+            )
         x = as_tensors(function.model, inputs)
         if self.wrt is None:
             warn_of_integers_left_out(function.analysis, f"Layer '{self.name}'")
@@ -140,6 +146,10 @@ class Derivatives(keras.Layer, Readable, Differentiates):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        names, columns = config["derivatives"], config.get("columns")
+        if isinstance(columns, list) and "divergence" in names:
+            # Up to 0.3.0 such a list was stored, and applied to the Laplacian alone.
+            config = {**config, "columns": {"laplacian": columns} if "laplacian" in names else None}
         return cls(**deserialize_settings(config, "model", "target"))
 
     def _keeps_rows(self) -> bool:

@@ -39,8 +39,8 @@ class FixedPoint(keras.Layer, Iterates):
         max_steps: The most steps of each solve, forward and backward.
         tolerance: A row has converged when `|layer(z, x) - z|` is at most this share of `|z|`.
         state_shape: The shape of one example's `z`; that of `x` by default.
-        on_failure: For rows that do not converge: "warn" and return the best `z` found, or "nan"
-            to return NaN as well, which also shows where a warning cannot.
+        on_failure: For rows that do not converge: "nan" returns NaN, and "warn" the best `z`
+            found. Both warn, where the back end can.
 
     Attributes:
         residual: A weight that holds the worst row's residual in the last training batch.
@@ -59,7 +59,7 @@ class FixedPoint(keras.Layer, Iterates):
         max_steps: int = 50,
         tolerance: float = 1e-4,
         state_shape: Sequence[int] | None = None,
-        on_failure: str = "warn",
+        on_failure: str = "nan",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -16,7 +16,7 @@ from kgrad._core.state import Randomness, frozen_randomness, isolated
 from kgrad._core.structures import describe, distinct
 from kgrad._core.tensors import dtype_of, is_float, shapes_agree
 from kgrad._operators.weight_pass import losses_and_gradients, one_loss
-from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built, uses_dtype
+from kgrad._structure.layer_tree import all_layers, lacks_weights, require_built
 
 Result = TypeVar("Result")
 Weights: TypeAlias = keras.Layer | Sequence[keras.Variable]
@@ -50,11 +50,12 @@ def value_and_weight_gradient(
         6.0
     """
     loss = one_loss(f, has_aux)
-    layers, half = [], keras.config.dtype_policy().compute_dtype == "float16"
+    layers: list[keras.Layer] = []
     if isinstance(weights, keras.Layer):
         if lacks_weights(weights):
             ensure_built(weights, f)
-        layers, half = all_layers(weights), uses_dtype(weights, "float16")
+        layers = all_layers(weights)
+    half = any(layer.compute_dtype == "float16" for layer in layers) or None
     with unfused(layers if running.traces else ()):
         (value,), aux, (gradients,) = losses_and_gradients(loss, [_sources(weights)], half=half)
     return (value, aux) if has_aux else value, gradients

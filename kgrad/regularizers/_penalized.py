@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from kgrad._analysis.dry_runs import ensure_built
+from kgrad._analysis.training import mixer_in_training
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_internals import compiled_loss
 from kgrad._core.calling import call_model, trains_in_fit
@@ -21,7 +22,7 @@ from kgrad._core.types import Structure
 from kgrad._data.preprocessing import for_inputs, targets_for
 from kgrad._function.loss import DataLoss
 from kgrad._function.model_function import ModelFunction
-from kgrad._structure.layer_tree import row_coupling_layers, unwrap
+from kgrad._structure.layer_tree import unwrap
 from kgrad.regularizers._raw_data import ReadsRawData
 from kgrad.regularizers._shared_pass import SharedPass
 
@@ -41,7 +42,7 @@ class Penalized(ReadsRawData, SharesPass):
         if kept is None or not self.regularizers:
             return call_model(model, inputs, training)
         ensure_built(self._net, lambda: call_model(self._net, inputs, False))
-        if training and row_coupling_layers(self._net):
+        if training and mixer_in_training(self.regularizers[0]._prepare(self, inputs)[0].analysis):
             kept.update(self._passes(inputs, training=False))
             return call_model(model, inputs, training)
         kept.update(self._passes(inputs, training, keep_effects=True))

@@ -10,6 +10,7 @@ from keras import ops
 
 from kgrad._analysis.analysis import warn_of_integers_left_out
 from kgrad._analysis.integers import as_tensors
+from kgrad._analysis.training import mixer_in_training
 from kgrad._backend import Tensor, native
 from kgrad._backend.keras_scopes import Scope, is_seed_state
 from kgrad._core.state import isolated, present_state
@@ -25,7 +26,7 @@ from kgrad._function.model_function import ModelFunction
 from kgrad._function.selection import Selection
 from kgrad._settings.configs import deserialize_settings
 from kgrad._settings.factor import FactorLayer
-from kgrad._structure.layer_tree import require_built, require_layer, row_coupling_layers
+from kgrad._structure.layer_tree import require_built, require_layer
 from kgrad._structure.tasks import setting_for
 from kgrad.regularizers._context import Context, require_one_per_example
 from kgrad.regularizers._shared_pass import SharedPass
@@ -114,7 +115,7 @@ class GradientRegularizer(FactorLayer):
             x, y, sample_weight = read_batch(inner, x, y, sample_weight)
         function, x = self._prepare(model, as_arrays(inner, x) if is_frame(x) else x)
         if training:
-            shared = _with_dropout(inner, lambda: SharedPass(function, x, training=True))
+            shared = _with_dropout(function, lambda: SharedPass(function, x, training=True))
         else:
             with function.analysis.inferring(), isolated(present_state(inner)):
                 shared = SharedPass(function, x, training=False)
@@ -163,18 +164,18 @@ class GradientRegularizer(FactorLayer):
         return native.finish_first(ops.cast(self.factor, dtype_of(values)) * ops.mean(values))
 
 
-def _with_dropout(model: keras.Layer, make: Callable[[], SharedPass]) -> SharedPass:
+def _with_dropout(function: ModelFunction, make: Callable[[], SharedPass]) -> SharedPass:
     """A training pass, of which only the draws of random numbers are kept."""
-    if coupling := row_coupling_layers(model):
+    if mixer := mixer_in_training(function.analysis):
         raise ValueError(
-            f"In training, layer '{coupling[0].name}' mixes the rows of a batch, so an example has "
-            "no gradient of its own. Pass `training=False`, or use `LayerNormalization`."
+            f"{mixer} mixes the rows of a batch in training, so an example has no gradient of its "
+            "own. Pass `training=False`, or use `LayerNormalization`."
         )
     with Scope() as scope:
         shared = make()
     for variable, value in zip(scope.assigned, scope.effects()[0]):
         if is_seed_state(variable):
-            require_live_seed(variable, f"model '{model.name}'")
+            require_live_seed(variable, f"model '{function.model.name}'")
             variable.assign(value)
     return shared
 

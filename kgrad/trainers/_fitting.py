@@ -63,7 +63,7 @@ from kgrad.trainers._step import (
 from kgrad.trainers._variables import watching
 
 TRAINING, EVALUATION = "training_step", "evaluation_step"
-_OF_TEXT = re.compile(r"\bstr|<U\d|object|JAX (array )?type")
+_OF_TEXT = re.compile(r"\bstr|<U\d|object|JAX (array )?type|Unrecognized data")
 _FUNCTIONS = {TRAINING: TRAIN, EVALUATION: TEST}
 _PHASES = {TRAIN: TRAINING, TEST: EVALUATION}
 

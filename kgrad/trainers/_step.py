@@ -37,8 +37,8 @@ class Step:
     reads: dict[int, keras.Variable] = dataclasses.field(default_factory=dict)
     #: Whether `compute_metrics` is gathering the results of all metrics.
     collects_results: bool = False
-    #: The whole batch's rows over this replica's.
-    sum_factor: Any = 1.0
+    #: With several replicas, the whole batch's rows over this one's.
+    sum_factor: Any = None
 
     @property
     def is_rehearsal(self) -> bool:
@@ -98,7 +98,7 @@ def whole_sums() -> Iterator[None]:
 
 def _call_loss(original: Any, loss: keras.Loss, *args: Any, **kwargs: Any) -> Tensor:
     value = original(loss, *args, **kwargs)
-    is_sum = loss.reduction == "sum"
+    is_sum = loss.reduction == "sum" and current.step.sum_factor is not None
     return value * ops.cast(current.step.sum_factor, value.dtype) if is_sum else value
 
 

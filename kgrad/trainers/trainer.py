@@ -257,6 +257,7 @@ class Trainer(Saved, TakesSteps):
                 losses,
                 weights,
                 scales,
+                step.sum_factor,
                 half=not step.is_training and uses_dtype(self, "float16"),
                 apart=apart,
                 finds_detours=step.is_first or not step.is_managed,

@@ -266,7 +266,7 @@ class Agent:
     def follow(self):
         self.steps.assign_add(1)
         for slow, fast in zip(self.target.weights, self.online.weights):
-            slow.assign(ops.where(ops.mod(self.steps, 3) == 0, fast, slow))
+            slow.assign(ops.where(ops.mod(self.steps, 3) == 0, fast.value, slow.value))
 
     def evaluated(self, data):
         return self.logs(data[2], *self.loss_of(*data))

@@ -20,6 +20,7 @@ from tests.helpers.autodiff import (
 )
 from tests.helpers.data import dataset, normal
 from tests.helpers.runtime import BACKEND
+from tests.helpers.trainers import Plain
 
 hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 
@@ -309,3 +310,12 @@ def test_the_inner_layers_of_an_encoder_do_reach_its_output(make, raw):
         gradients = native_weight_gradients(task, lambda: task(x)[0, 1])
     moved = {id(w) for w, g in zip(task.trainable_weights, gradients) if to_numpy(g).any()}
     assert all(moved.intersection(map(id, layer.weights)) for layer in layers)
+
+
+def test_raw_text_for_a_task_inside_a_trainer_names_its_preprocessor():
+    model = Plain(bert())
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    for data in ([TEXTS, LABELS[:2]], [np.array(TEXTS), LABELS[:2]], [dataset(TEXTS, LABELS[:2])]):
+        with pytest.raises(ValueError, match="`preprocessor`, a DistilBertTextClassifierPrep"):
+            model.fit(*data, verbose=0)
+    model.fit(to_numpy(model.net.preprocessor(TEXTS)), LABELS[:2], verbose=0)

@@ -58,7 +58,7 @@ MISTAKES = {
     "no dict": (lambda s, d: s.update(squared_error(s.net)), "must return a dict"),
     "a vector as a log": (lambda s, d: {"y": d[1]}, "scalars.*'y'"),
     "too few gradients": (lambda s, d: s.apply_gradients([d[0]]), "each of the part's 4"),
-    "an optimizer as an attribute": (own_optimizer, "'second' by hand.*`compile`"),
+    "an optimizer as an attribute": (own_optimizer, "(?s)'second' by hand.*`compile`"),
     "a step in a step": (
         lambda s, d: {"a": s.update(lambda: right(s, d)["loss"])},
         "cannot step in",

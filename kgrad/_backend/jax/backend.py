@@ -82,13 +82,38 @@ class JaxBackend(Backend):
     def attach(
         self, primals: list[Tensor], outputs: list[Tensor], rule: FlatRule, kept_from: int = 0
     ) -> list[Tensor]:
+        return self._attach(primals, outputs, rule, kept_from, [])
+
+    def attach_late(
+        self,
+        primals: list[Tensor],
+        outputs: list[Tensor],
+        rule: FlatRule,
+        kept_from: int = 0,
+        *,
+        late: Callable[[], Tensor | None],
+    ) -> list[Tensor]:
+        return self._attach(primals, outputs, rule, kept_from, [late])
+
+    def may_be_differentiated(self, tensor: Tensor) -> bool:
+        return self.is_traced(tensor)
+
+    def _attach(
+        self,
+        primals: list[Tensor],
+        outputs: list[Tensor],
+        rule: FlatRule,
+        kept_from: int,
+        lates: list[Callable[[], Tensor | None]],
+    ) -> list[Tensor]:
         if not any(isinstance(primal, jax.core.Tracer) for primal in primals):
             return jax.lax.stop_gradient(outputs)
         # The rule is traced now, while weights and forward values are alive. What it closed over
         # becomes explicit arguments, so that higher derivatives see it too.
         try:
             shapes = _shapes(outputs)
-            closed, layout = jax.make_jaxpr(rule, return_shape=True)(shapes, shapes[kept_from:])
+            given = shapes + [jax.ShapeDtypeStruct((), jnp.float32)] * len(lates)
+            closed, layout = jax.make_jaxpr(rule, return_shape=True)(given, shapes[kept_from:])
         except NotImplementedError as error:
             return with_refusal(primals, outputs, str(error))
         jaxpr, missing = closed.jaxpr, [gradient is None for gradient in layout]
@@ -103,6 +128,7 @@ class JaxBackend(Backend):
 
         def backward(saved: Any, upstreams: list[Tensor]) -> Any:
             attached, consts = saved
+            upstreams = [*upstreams, *(jnp.float32(1 if f() is None else f()) for f in lates)]
             # JAX's complex gradients are the conjugates of the other frameworks'.
             gradients = jax.core.eval_jaxpr(jaxpr, consts, *map(jnp.conj, upstreams), *attached)
             found = map(jnp.conj, gradients)

@@ -4,6 +4,7 @@ Inside kgrad's passes, and on their thread alone, each such op is computed in an
 correction takes the original function and its arguments.
 """
 
+import inspect
 import re
 from typing import Any
 
@@ -104,8 +105,29 @@ def _followed_rule(original: Any, function: Any, *args: Any, **kwargs: Any) -> A
     return original(twin, *args, **kwargs)
 
 
+def _followed_jvp(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inside a loop, JAX drops a `custom_jvp` above the first order, but keeps a `custom_vjp`."""
+    is_traced = any(type(x).__name__ == "DynamicJaxprTracer" for x in jax.tree.leaves(args))
+    is_jaxs_own = str(getattr(function.fun, "__module__", "")).startswith("jax.")
+    if is_jaxs_own or not is_traced or function.jvp is None:
+        return original(function, *args, **kwargs)
+    bound = inspect.signature(function.fun).bind(*args, **kwargs)
+    bound.apply_defaults()
+    moving = [at for at in range(len(bound.args)) if at not in function.nondiff_argnums]
+
+    def plain(values: list[Any]) -> Any:
+        given = dict(enumerate(bound.args)) | dict(zip(moving, values))
+        return original(function, *given.values())
+
+    twin = jax.custom_vjp(plain)
+    twin.defvjp(lambda values: (twin(values), values), lambda xs, up: jax.vjp(plain, xs)[1](up))
+    vars(twin)["follows_itself"] = True
+    return twin([bound.args[at] for at in moving])
+
+
 corrections = Patches(
     {
+        (jax.custom_jvp, "__call__"): _followed_jvp,
         (jax.custom_vjp, "__call__"): _followed_rule,
         (jnp.linalg, "det"): _det,
         (jnp, "logaddexp"): _logaddexp,

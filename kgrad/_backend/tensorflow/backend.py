@@ -25,7 +25,15 @@ from kgrad._backend.interface import (
 )
 from kgrad._backend.keras_scopes import current_values
 from kgrad._backend.shared_setting import replaced, shared
-from kgrad._backend.tensorflow import corrections, dataflow, internals, mapping, products, programs
+from kgrad._backend.tensorflow import (
+    corrections,
+    dataflow,
+    eager_reads,
+    internals,
+    mapping,
+    products,
+    programs,
+)
 
 
 class TensorFlowBackend(Backend):
@@ -151,10 +159,9 @@ class TensorFlowBackend(Backend):
         self, fn: HostFunction, tensors: list[Tensor], like: list[tuple[Sequence[Any], str]]
     ) -> list[Tensor]:
         if tf.executing_eagerly():
-            arrays = fn(
-                [tensor.numpy() for tensor in tensors],
-                [tuple(map(int, shape)) for shape, _ in like],
-            )
+            with eager_reads.excused():
+                given = [tensor.numpy() for tensor in tensors]
+            arrays = fn(given, [tuple(map(int, shape)) for shape, _ in like])
             return list(map(tf.constant, arrays))
         if internals.under_xla():
             raise ValueError(
@@ -178,7 +185,15 @@ class TensorFlowBackend(Backend):
         return any("PyFunc" in op.type for op in tf.compat.v1.get_default_graph().get_operations())
 
     def host_sources(self, fn: Flat, tensors: list[Tensor], past_stops: bool) -> set[int] | None:
+        if tf.executing_eagerly() and not past_stops:
+            return eager_reads.nudged_host_sources(fn, tensors)
         return dataflow.traced_host_sources(fn, tensors)
+
+    def host_reads(self) -> contextlib.AbstractContextManager[list[Any]]:
+        return eager_reads.host_reads() if tf.executing_eagerly() else super().host_reads()
+
+    def excusing_host_reads(self) -> contextlib.AbstractContextManager[Any]:
+        return eager_reads.excused()
 
     def loses_upstream(
         self, pull: Flat, upstreams: list[Tensor], pulled: list[Tensor]

@@ -6,7 +6,6 @@ They act in kgrad's pullbacks, and in the backward pass of a tape that has recor
 
 import functools
 import re
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -189,16 +188,10 @@ def _follow_tapes() -> None:
 
 @functools.cache
 def install() -> None:
-    try:
-        registry = gradient_registry()
-        wrap_numpy_function(_recorded_numpy)
-        wrap_branch_outputs(_separate_outputs)
-    except NotImplementedError as error:
-        warnings.warn(
-            f"{error} Until then, TensorFlow's gradients are not corrected, and some are wrong.",
-            stacklevel=2,
-        )
-        return
+    """Raises if a private name has moved: without the corrections, some gradients are wrong."""
+    registry = gradient_registry()
+    wrap_numpy_function(_recorded_numpy)
+    wrap_branch_outputs(_separate_outputs)
     for name, correction in _GRADIENTS.items():
         entry = registry.setdefault(name, {"type": _unregistered, "location": None})
         entry["type"] = functools.partial(_dispatch, correction, entry["type"] or _nothing)

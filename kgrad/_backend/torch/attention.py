@@ -39,6 +39,15 @@ def attend(
     if getattr(_thread, "is_inside", False):  # Both a patch and a mode lead here.
         return original(query, key, value, attn_mask=attn_mask, **options)
 
+    tensors = [query, key, value]
+    if attn_mask is not None and attn_mask.is_floating_point():
+        # A query that may attend to nothing gets the mean of the values. Beside so large a mask
+        # torch rounds its gradients away, so the same is computed from scores of zero.
+        is_blind = attn_mask.amax(-1, keepdim=True).float() < _MASKED
+        tensors[0] = torch.where(is_blind, 0, query)
+        attn_mask = attn_mask.masked_fill(is_blind & (attn_mask > -math.inf), 0)
+        tensors += [attn_mask] * attn_mask.requires_grad
+
     def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor = attn_mask) -> Tensor:
         with replaced(_thread, "is_inside", True):
             return original(query, key, value, attn_mask=mask, **options)
@@ -49,11 +58,6 @@ def attend(
         kernel = private("torch", "_scaled_dot_product_attention_math", "differentiate attention")
         return kernel(query, key, value, mask, **options)[0]
 
-    tensors = [query, key, value]
-    if attn_mask is not None and attn_mask.is_floating_point():
-        # A query that may attend to nothing has no effect, but torch would give it a gradient.
-        tensors[0] = torch.where(attn_mask.amax(-1, keepdim=True).float() < _MASKED, 0, query)
-        tensors += [attn_mask] * attn_mask.requires_grad
     # A fused kernel's dropout cannot be drawn again.
     if torch._C._are_functorch_transforms_active() or (dropout_p and is_repeated):
         return plain(*tensors)

@@ -134,6 +134,9 @@ class TorchBackend(Backend):
     def not_recording(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
 
+    def may_be_differentiated(self, tensor: Tensor) -> bool:
+        return torch.is_grad_enabled() and self.is_recorded(tensor)
+
     def is_recorded(self, tensor: Tensor) -> bool:
         # Inside `torch.func`, a tensor does not show what the levels around it record.
         return tensor.requires_grad or torch._C._are_functorch_transforms_active()
