@@ -79,7 +79,8 @@ def aligned(analysis: Analysis, features: FeatureMap, output: TensorFunction) ->
 
     def blanked(x: Structure, axis: int, is_second: bool) -> Structure:
         leaf = tree.flatten(x)[features.source].copy()
-        np.moveaxis(leaf, axis, 0)[:: -1 if is_second else 1][: shape[axis] // 2] = 0
+        half = np.moveaxis(leaf, axis, 0)[:: -1 if is_second else 1][: shape[axis] // 2]
+        half[...] = np.where(half == 0, leaf.max() or 1, 0)  # A dark background must change too.
         return replace_leaves(x, [features.source], [leaf])
 
     def batches(x: Structure) -> list[Structure]:

@@ -169,9 +169,10 @@ def _at_fixed_points(
         if tolerance is not None and is_inexact.any():
             result = refined(step, result, is_data, tolerance)
             result = result._replace(is_inexact=np.abs(result.delta) > _LARGE_ERROR * scale)
-        specs = query.shapes.point_specs
-        padded = [padded_to(a, b.shape) for a, b in zip(result.shares, specs)]
-        yield result._replace(shares=padded) if trims else result
+        if trims:
+            pairs = zip(result.shares, query.shapes.point_specs)
+            result = result._replace(shares=[padded_to(a, spec.shape) for a, spec in pairs])
+        yield result
 
 
 def require_integrable(query: Query) -> None:

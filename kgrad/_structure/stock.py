@@ -120,6 +120,8 @@ def layer_keeps_rows(layer: keras.Layer, ranks: Sequence[int]) -> bool:
     # With no axis for the steps, these take the rows for the steps.
     if name.endswith("Attention") and min(ranks[:2]) < 3:
         return False
+    if name in ("CenterCrop", "Resizing") and rank < 4:  # That is one image, whose height is first.
+        return False
     if name == "TimeDistributed":
         return layer_keeps_rows(layer.layer, [rank - 1])
     if name == "EinsumDense" and not _einsum_keeps_rows(layer.equation, rank):

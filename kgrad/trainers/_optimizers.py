@@ -173,8 +173,9 @@ def require_trained(
     if strays:
         raise ValueError(
             f"The loss reads the trainable variable(s) {strays[:5]}, which no optimizer would "
-            f"train. Make each, or its layer, an attribute of '{model.name}' that an optimizer "
-            "has. If it is meant to stay as it is, give it `trainable=False`."
+            "train. Create them once, outside the step, and make each, or its layer, an attribute "
+            f"of '{model.name}' that an optimizer has. If one is meant to stay as it is, give it "
+            "`trainable=False`."
         )
 
 

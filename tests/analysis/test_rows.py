@@ -98,12 +98,13 @@ def test_a_coupling_that_invented_rows_saturate_is_found(centre, width):
         kgrad.Derivatives(model, "jacobian")(keras.Input((3,)))
 
 
-def test_on_invented_rows_a_shift_by_the_largest_of_the_batch_only_warns():
+def test_a_nan_that_spreads_among_invented_rows_is_refused_until_real_rows_are_seen():
     net, inputs, x = mlp(3, 4), keras.Input((3,)), normal(5, 3)
-    with pytest.warns(UserWarning, match="has seen only invented ones"):
-        outputs = kgrad.Derivatives(Subclassed(net, shifted_softmax), "jacobian")(inputs)[
-            "jacobian"
-        ]
+    model = Subclassed(net, shifted_softmax)
+    with pytest.raises(ValueError, match=r"(?s)passed a NaN on.*`kgrad.gradient` once"):
+        kgrad.Derivatives(model, "jacobian")(inputs)
+    kgrad.gradient(model, x)
+    outputs = kgrad.Derivatives(model, "jacobian")(inputs)["jacobian"]
     expected = native_jacobian(lambda v: ops.softmax(net(v)), x, 4)
     close(keras.Model(inputs, outputs).predict(x, verbose=0), expected)
 

@@ -106,7 +106,7 @@ def test_baselines_dicts_text_and_streams():
 
 
 def test_a_large_completeness_error_warns():
-    with pytest.warns(UserWarning, match="In 1 of 2 rows.*raise `steps`"):
+    with pytest.warns(UserWarning, match="In 1 of 2 rows.*Leave `steps` out"):
         result = kgrad.integrated_gradients(function_model(ops.tanh, 1), [[0.1], [99.0]], steps=2)
     close(result.delta, np.array([0, -1]), atol=1e-3)
 

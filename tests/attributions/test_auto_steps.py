@@ -1,5 +1,7 @@
 """`integrated_gradients(steps="auto")`, against shares that are known in closed form."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -65,7 +67,7 @@ def test_a_jump_or_a_wrong_rule_ends_with_a_warning():
         found = auto(summed(lambda x: x + ops.floor(x)), [[1.3, 0], [0.5, 0.5]])
     close(found.delta, [-1, 0], atol=1e-4)
     doubled = summed(kgrad.custom_gradient(lambda x: (x, lambda upstream: 2 * upstream)))
-    with pytest.warns(UserWarning, match="limit of 513 points"):
+    with pytest.warns(UserWarning, match="not within `tolerance`"):
         assert 500 < auto(doubled, [[1, 2]]).steps[0] <= 513
 
 
@@ -76,8 +78,8 @@ def test_a_row_of_nan_stops_at_once_and_spoils_no_other():
     close(found.values[1], [4, 9])
 
 
-def test_fixed_steps_report_their_number_and_point_to_auto():
-    with pytest.warns(UserWarning, match='steps="auto"'):
+def test_fixed_steps_report_their_number_and_stay_fixed():
+    with pytest.warns(UserWarning, match="Leave `steps` out"):
         assert kgrad.integrated_gradients(summed(turn), [[1.0, 0]], steps=4).steps.tolist() == [4]
 
 
@@ -139,3 +141,25 @@ def test_batches_have_one_size_and_a_row_holds_few_points(monkeypatch):
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"`{list(options)[-1]}` must"):
         kgrad.integrated_gradients(summed(turn), [[1.0, 0]], **options)
+
+
+def test_by_default_only_the_rows_that_need_it_are_refined():
+    def steep(x):
+        return ops.tanh(150 * ops.subtract(x, np.float32([0.13, 0.52])))
+
+    x = np.float32([[1, 1], [0.14, 0.53], [0.01, 0.02], [3, 0.9]])
+    found = kgrad.integrated_gradients(summed(steep), x, batch_size=128)
+    close(found.values, steep(x) + 1, atol=0.05)
+    assert found.steps[1:3].tolist() == [64, 64] and found.steps[0] > 64
+
+
+def test_a_turn_beside_a_large_output_in_mixed_precision():
+    first = layers.Dense(2, "tanh", dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input((2,)), first, layers.Dense(1)])
+    model.set_weights([np.diag([100.0, 1]), np.array([-28.0, 0]), np.ones((2, 1)), np.full(1, 100)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = auto(model, [[1, 1]]).values[0]
+    is_said = any("not within `tolerance`" in str(each.message) for each in caught)
+    assert is_said or np.abs(found - [2, np.tanh(1)]).max() < 0.03
+    assert abs(found[0] - 2) < 0.2  # The turn is found, though rounding may blur its size.

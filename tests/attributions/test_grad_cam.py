@@ -141,3 +141,32 @@ def test_the_default_layer_is_the_same_before_and_after_training():
     gate.kernel.assign(normal(3, 3))
     expected = coarse_map(keras.Model(images, late)(IMAGES), lambda f: head(gate(pool(f))))
     close(kgrad.grad_cam(model, IMAGES, target=1).values, expected)
+
+
+VIEWS = {
+    "centre": lambda: layers.CenterCrop(16, 20),
+    "cropping": lambda: layers.Cropping2D(((2, 14), (6, 0))),
+    "slice": lambda: lambda x: x[:, 4:20, :24],
+    "own slice": lambda: layers.Lambda(lambda x: x[:, 4:20, 8:]),
+    "padding": lambda: layers.ZeroPadding2D(((12, 0), (2, 10))),
+    "resizing": lambda: layers.Resizing(32, 32, crop_to_aspect_ratio=True),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_the_heat_lies_on_the_object_behind_a_crop_or_padding(name):
+    inputs = keras.Input((32, 40, 1))
+    cells = layers.Conv2D(1, 2, 2, kernel_initializer="ones")(VIEWS[name]()(inputs))
+    score = layers.Dense(1, kernel_initializer="ones")(layers.GlobalAveragePooling2D()(cells))
+    image = np.zeros((1, 32, 40, 1), "float32")
+    image[0, 10:14, 14:18] = 1
+    (heat,) = kgrad.grad_cam(keras.Model(inputs, score), image).values
+    close([(heat * at).sum() / heat.sum() for at in np.indices(heat.shape)], [11.5, 15.5], atol=0.3)
+
+
+def test_a_map_that_does_not_follow_the_input_is_refused():
+    stack = [layers.Flatten(), layers.Dense(24), layers.Reshape((4, 6, 1)), layers.Conv2D(2, 1)]
+    model = keras.Sequential([keras.Input((4, 6, 3)), *stack, layers.Flatten(), layers.Dense(2)])
+    model.layers[1].kernel.assign(np.ones((72, 24)))
+    with pytest.raises(ValueError, match="not seen to follow"):
+        kgrad.grad_cam(model, IMAGES)

@@ -10,7 +10,6 @@ from tests.helpers.assertions import close
 from tests.helpers.autodiff import native_gradient, native_weight_gradients, sgd_step
 from tests.helpers.data import normal
 from tests.helpers.models import Counter, Subclassed, mlp, mlp_derivatives
-from tests.helpers.noise import ignoring
 from tests.helpers.runtime import MODES
 
 X = normal(4, 3)
@@ -18,13 +17,13 @@ NAMES = ("value", "gradient", "jacobian", "hessian", "laplacian", "divergence")
 
 
 @pytest.mark.slow
-@ignoring("A list of `columns` applies to the Laplacian")
 @pytest.mark.parametrize(
     "names", [NAMES, NAMES[:3], ("laplacian", "gradient", "jacobian"), ("divergence",)]
 )
 def test_every_derivative_in_a_functional_model(names):
     net, inputs = mlp(3, 3), keras.Input((3,))
-    model = keras.Model(inputs, kgrad.Derivatives(net, names, columns=[1, 2])(inputs))
+    columns = {"laplacian": [1, 2]} if "laplacian" in names else None
+    model = keras.Model(inputs, kgrad.Derivatives(net, names, columns=columns)(inputs))
     jacobian, hessian = mlp_derivatives(net, X)
     expected = {
         "value": net.predict(X, verbose=0),
@@ -107,8 +106,14 @@ def test_bad_input():
 def test_the_columns_of_a_divergence():
     field = keras.Sequential([keras.Input((3,)), layers.Dense(3, use_bias=False)])
     field.set_weights([np.diag([1.0, -1, 7]) + np.eye(3, k=-2) * 5])
-    with pytest.warns(UserWarning, match="Laplacian alone"):
-        close(kgrad.Derivatives(field, "divergence", columns=[0, 1])(X)["divergence"], 7)
+    with pytest.raises(ValueError, match="`columns` must be a dict"):
+        kgrad.Derivatives(field, "divergence", columns=[0, 1])
+    # In a stored config, a list means what it did when it could be stored.
+    stored = kgrad.Derivatives(field, ["divergence", "laplacian"]).get_config() | {"columns": [1]}
+    layer = kgrad.Derivatives.from_config(stored)
+    layer.model.set_weights(field.get_weights())
+    close(layer(X)["divergence"], 7)
+    assert list(layer.columns["laplacian"]) == [1]
     for names in (["divergence"], ["divergence", "jacobian"]):
         layer = kgrad.Derivatives(field, names, columns={"divergence": [0, 1]})
         layer = kgrad.Derivatives.from_config(json.loads(json.dumps(layer.get_config())))

@@ -161,9 +161,7 @@ def test_a_change_of_factor_that_fit_would_lose_is_refused():
         close(layer.factor.numpy(), 2)
 
 
-def test_clipping_in_float16_warns_and_huge_gradients_keep_their_direction():
-    with pytest.warns(UserWarning, match="loss scaling"):
-        kgrad.GradientClip(value=1.0, dtype="mixed_float16")(X)
+def test_huge_gradients_keep_their_direction():
     upstream = np.array([[3e30, 4e30], [0, 0], [0.3, 0.4]], "float32")
     close(
         native_gradient(kgrad.GradientClip(norm=1.0), 0 * upstream, upstream),

@@ -4,7 +4,7 @@ import importlib
 
 from tests.operator_table.cases import CASES, NO_DERIVATIVE, resolve
 
-for _part in ("of_ops", "of_nn", "of_layers"):
+for _part in ("of_ops", "of_nn", "of_layers", "of_options"):
     importlib.import_module(f"tests.operator_table.{_part}")
 
 MODULES = (

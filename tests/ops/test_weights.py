@@ -201,3 +201,15 @@ def test_a_tf_function_follows_the_values_and_a_saved_model_refuses(tmp_path):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(keras.Variable(1.0))
+
+
+def test_small_gradients_survive_float16_with_a_list_of_weights():
+    dense = layers.Dense(2, use_bias=False, dtype="mixed_float16")
+    x = normal(3, 4)
+    dense.build(x.shape)
+
+    def loss():
+        return 1e-8 * ops.sum(ops.cast(dense(x), "float32"))
+
+    _, (gradient,) = kgrad.ops.value_and_weight_gradient(loss, dense.trainable_weights)
+    close(1e8 * gradient, np.tile(x.sum(0)[:, None], 2), atol=5e-3)

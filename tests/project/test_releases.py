@@ -47,7 +47,11 @@ def test_a_file_crosses_back_ends_after_a_bare_import(tmp_path):
 
 
 #: By function and argument, the defaults that have changed. The changelog has the upgrade steps.
-NEW_DEFAULTS = {("kgrad.integrated_gradients", "baseline"): "None"}
+NEW_DEFAULTS = {
+    ("kgrad.integrated_gradients", "baseline"): "None",
+    ("kgrad.integrated_gradients", "steps"): "None",
+    ("kgrad.FixedPoint.__init__", "on_failure"): "'nan'",
+}
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES[0].parent.glob("*.json")), ids=lambda p: p.stem)

@@ -167,7 +167,7 @@ def test_a_penalty_in_training_mode_has_dropout_and_moves_only_the_seeds():
         close(call(X), ops.sum(slopes * slopes) / 11)
     assert_state(net, state_of(twin))
     mixing = keras.Sequential([keras.Input((3,)), layers.BatchNormalization(name="norm")])
-    with pytest.raises(ValueError, match="'norm' mixes the rows"):
+    with pytest.raises(ValueError, match="'norm'.* mixes the rows"):
         penalty(mixing, X, training=True)
 
 

@@ -538,3 +538,30 @@ def clipped():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=f"(?s){message}"):
         call()
+
+
+class ByMode(keras.Layer):
+    def __init__(self, in_training):
+        super().__init__()
+        self.in_training = in_training
+
+    def call(self, x, training=False):
+        return self.in_training(x) if training else x
+
+
+def test_a_layer_is_probed_in_the_mode_in_which_it_runs():
+    def network(in_training):
+        first = layers.Dense(1, kernel_initializer="ones")
+        return keras.Sequential([keras.Input((1,)), first, ByMode(in_training)])
+
+    def penalty_in_fit(net):
+        model = kgrad.Regularized(net, [kgrad.JacobianNorm(1.0)])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        return model.fit(normal(4, 1), normal(4, 1), verbose=0).history["jacobian_norm"][0]
+
+    close(penalty_in_fit(network(lambda x: 3 * x)), 9)
+    # As with batch normalisation, only the pass of inference has a slope for each row.
+    mixing = network(lambda x: x - ops.mean(x, axis=0))
+    close(penalty_in_fit(mixing), 1)
+    with pytest.raises(ValueError, match="mixes the rows of a batch in training"):
+        kgrad.JacobianNorm(1.0)(mixing, normal(4, 1), training=True)

@@ -156,3 +156,17 @@ def test_a_loss_inside_is_refused():
 def test_other_orders_are_refused(order):
     with pytest.raises(ValueError, match="`order` must be 1"):
         kgrad.custom_gradient(order=order)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="These are JAX's transforms")
+@pytest.mark.parametrize("x", [2.0, np.float32(2)])
+def test_a_second_derivative_by_jax_itself_is_refused(x):
+    import jax
+
+    def f(x):
+        return sine(x) + x * x
+
+    close(jax.grad(f)(x), np.cos(2) + 4)
+    for second in (jax.grad(jax.grad(f)), jax.hessian(f), jax.jit(jax.grad(jax.grad(f)))):
+        with pytest.raises((NotImplementedError, TypeError), match="order=1|forward-mode"):
+            second(x)

@@ -107,3 +107,21 @@ def test_a_function_of_torch(style):
     else:
         with pytest.raises(ValueError, match="`Square`.*order 2.*kgrad.custom_gradient"):
             second(function)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="It is JAX's own kind of rule")
+def test_a_custom_jvp_in_a_loop_holds_at_the_second_order():
+    import jax
+
+    # The rule is not the true derivative, so that it shows when it is dropped.
+    tripled = jax.custom_jvp(lambda x: x)
+    tripled.defjvp(lambda x, dx: (tripled(*x), 3 * dx[0]))
+
+    def body(x):
+        return tripled(x) ** 2 / 2
+
+    def looped(x):
+        return ops.fori_loop(0, 1, lambda _, y: body(y), x)
+
+    found = kgrad.ops.gradient(lambda x: kgrad.ops.gradient(looped, x), 2.0)
+    close([found, jax.grad(jax.grad(body))(2.0)], [9, 9])

@@ -246,3 +246,16 @@ def test_an_op_whose_gradient_tensorflow_leaves_out():
     with pytest.raises(ValueError, match="HSVToRGB"):
         kgrad.ops.gradient(f, x)
     close(native_gradient(f, x), 1)  # Outside kgrad, TensorFlow is as it was.
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only its eager tensors pass as arrays")
+@pytest.mark.parametrize(
+    "leave",
+    [np.sin, lambda x: np.clip(x, -9, 9), lambda x: x.numpy() ** 2, ops.convert_to_numpy],
+    ids=["ufunc", "function", "method", "op"],
+)
+def test_numpy_on_an_eager_tensor_is_refused_unless_it_is_stopped_or_unused(leave):
+    with pytest.raises(ValueError, match="NumPy"):
+        kgrad.ops.gradient(lambda x: x * x + leave(x), X)
+    close(kgrad.ops.gradient(lambda x: x * x + leave(ops.stop_gradient(x)), X), 2 * X)
+    close(kgrad.ops.gradient(lambda x: (leave(x), x * x)[1], X), 2 * X)

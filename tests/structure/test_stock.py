@@ -1,5 +1,8 @@
 """The table of stock layers, ops and losses, against an experiment: a row alone gives the same."""
 
+import functools
+import inspect
+import itertools
 import re
 
 import keras
@@ -40,18 +43,10 @@ def through_layer(name, inputs):
     x = inputs[int(digit[1])] if (digit := re.search(r"(\d)DTranspose", name)) else x
     x = inputs[int(name[-2]) + 1] if name.startswith("ConvLSTM") else x
     x = {"RepeatVector": inputs[0], "CenterCrop": inputs[2], "Resizing": inputs[2]}.get(name, x)
-    if name in ("Bidirectional", "TimeDistributed"):
-        inner = layers.SimpleRNN(2) if name == "Bidirectional" else layers.Dense(2)
-        return getattr(layers, name)(inner)(x)
-    given = [value for pattern, value in ARGUMENTS.items() if re.fullmatch(pattern, name)]
-    kind = layers.GroupQueryAttention if name == "GroupedQueryAttention" else getattr(layers, name)
-    layer = kind(*(given[-1] if given else ()))
-    if re.fullmatch(MERGES, name):
-        return layer([x, ops.sin(x)])
-    return layer(x, x) if "Attention" in name else layer(x)
+    return variant(name, {}, x)
 
 
-def through_op(name, x):
+def through_op(name, x, axis=-2):
     if name == "ReLU":
         return keras.activations.relu(x)
     spellings = {"Logsumexp": "logsumexp", "Log1p": "log1p"}
@@ -60,18 +55,18 @@ def through_op(name, x):
         "Cast": lambda: op(x, "int32"),
         "Clip": lambda: op(x, 1.0, 2.0),
         "Where": lambda: op(x > 1, x, -x),
-        "Concatenate": lambda: op([x, -x], axis=1),
-        "Stack": lambda: op([x, -x], axis=1),
-        "Repeat": lambda: op(x, 2, axis=1),
-        "Roll": lambda: op(x, 1, axis=1),
-        "Split": lambda: op(x, 2, axis=1)[1],
-        "Squeeze": lambda: op(x[:, :1], axis=1),
-        "Unstack": lambda: op(x, axis=1)[2],
+        "Concatenate": lambda: op([x, -x], axis=axis),
+        "Stack": lambda: op([x, -x], axis=axis),
+        "Repeat": lambda: op(x, 2, axis=axis),
+        "Roll": lambda: op(x, 1, axis=axis),
+        "Split": lambda: op(x, 2, axis=axis)[1],
+        "Squeeze": lambda: op(ops.sum(x, axis, keepdims=True), axis=axis),
+        "Unstack": lambda: op(x, axis=axis)[2],
     }
     if name in special:
         return special[name]()
     if name in stock.AXIS_OPS:
-        return op(x, axis=-2)
+        return op(x, axis=axis)
     is_binary = re.search(
         "Add|Arctan2|Divide|Equal|Greater|Less|And|Or|imum|Multiply|Power|Subt", name
     )
@@ -96,6 +91,92 @@ def test_every_layer_in_the_table():
     inputs = [keras.Input((N,) * rank) for rank in range(1, 6)]
     outputs = {name: through_layer(name, inputs) for name in sorted(stock.LAYERS)}
     assert_read_and_independent(inputs, outputs)
+
+
+AXES = [{"axis": axis} for axis in (0, 1, -1, -2, (0, 1), (1, 2), None)]
+#: By the names of layers, the options that change their mathematics.
+OPTIONS = {
+    ".*Normalization|Softmax|Concatenate": AXES,
+    "Dot": [{"axes": axes, "normalize": True} for axes in (0, -1, -2, (0, 1), (2, 1))],
+    "Attention": [{"score_mode": "concat", "use_scale": True}],
+    "MultiHeadAttention": [{"attention_axes": axes} for axes in ((0,), (1,), (-2,), (-3,), (1, 2))],
+    "Dense|Conv1D|SimpleRNN": [{"activation": name} for name in ("softmax", "glu", "sparsemax")],
+    "Activation": [{"activation": name} for name in ("log_softmax", "glu", "sparsemax")],
+    r"(Conv|Cropping|.*Pooling|UpSampling|ZeroPadding)[12]D|CenterCrop|Resizing|Flatten": [
+        {"data_format": "channels_first"}
+    ],
+    "Global.*1D": [{"keepdims": True}],
+    "GRU|LSTM|SimpleRNN": [{"go_backwards": True, "return_sequences": True, "unroll": True}],
+    "PReLU": [{"shared_axes": [1]}],
+    "Rescaling": [{"scale": normal(N, *[1] * more)} for more in range(3)],
+    "Normalization": [
+        {"axis": axis, "mean": normal(N), "variance": 1 + normal(N) ** 2} for axis in (0, -1, -2)
+    ],
+    "Reshape": [{"target_shape": (-1,)}],
+    "EinsumDense": [
+        {"equation": each, "output_shape": (N,)}
+        for each in ("ab,bc->ac", "ab,bc->ca", "ab,ac->ac", "...b,bc->...c", "a...,ac->c...")
+    ],
+}
+
+
+def variant(name, options, x):
+    given = [value for pattern, value in ARGUMENTS.items() if re.fullmatch(pattern, name)]
+    kind = layers.GroupQueryAttention if name == "GroupedQueryAttention" else getattr(layers, name)
+    if name in ("Bidirectional", "TimeDistributed"):
+        given = [(layers.SimpleRNN(2) if name == "Bidirectional" else layers.Softmax(),)]
+    defaults = (
+        dict(zip(inspect.signature(kind.__init__).parameters, (None, *given[-1]))) if given else {}
+    )
+    layer = kind(**{k: v for k, v in (defaults | options).items() if k != "self"})
+    if re.fullmatch(MERGES, name):
+        return layer([x, ops.sin(x)])
+    return layer(x, x) if "Attention" in name else layer(x)
+
+
+def first_row_twice(make, rank):
+    """The first row's result beside two sets of other rows, if the table lists it as its own."""
+    inputs, x = keras.Input((N,) * (rank - 1)), np.abs(normal(2, *(N,) * rank))
+    x[1, 0] = x[0, 0]
+    try:
+        model = keras.Model(inputs, make(inputs))
+    except Exception:  # Keras does not accept this rank.
+        return None
+    if read_outputs(model)[0].rows.value is not Rows.INDEPENDENT:
+        return None
+    model.set_weights([np.abs(normal(*weight.shape)) / 2 for weight in model.weights])
+    # In another batch the row stands elsewhere, so a result that goes by position shows too.
+    run = compiled_on_jax(lambda a, b: (model(a)[0] * 1.0, model(b)[-1] * 1.0))
+    try:
+        return to_numpy(run(x[0], x[1, ::-1].copy()))
+    except Exception:  # Nor does it, though it says so only now.
+        return None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You are using a softmax")
+def test_every_rank_and_option_of_a_layer():
+    found = {}
+    for name, rank in itertools.product(sorted(stock.LAYERS), range(1, 6)):
+        own = [each for key, some in OPTIONS.items() if re.fullmatch(key, name) for each in some]
+        # Above four axes, only the layers that need so many are tried.
+        for options in [{}, *own] if rank < 5 else [{}] * bool(re.search("3D|LSTM2D", name)):
+            pair = first_row_twice(functools.partial(variant, name, options), rank)
+            found[f"{name} {rank} {options}"] = pair
+    ran = {label: pair for label, pair in found.items() if pair is not None}
+    assert len(ran) > 200
+    assert [k for k, pair in ran.items() if not np.allclose(*pair, 1e-4, 1e-5, True)] == []
+
+
+@pytest.mark.slow
+def test_every_rank_and_axis_of_an_op():
+    found = {}
+    for name, rank, options in itertools.product(sorted(stock.AXIS_OPS), (1, 2, 3), AXES):
+        make = functools.partial(through_op, name, **options)
+        found[f"{name} {rank} {options}"] = first_row_twice(make, rank)
+    ran = {label: pair for label, pair in found.items() if pair is not None}
+    assert len(ran) > 100
+    assert [k for k, pair in ran.items() if not np.allclose(*pair, 1e-4, 1e-5, True)] == []
 
 
 @pytest.mark.slow

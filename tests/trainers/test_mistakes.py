@@ -170,7 +170,7 @@ def test_ctrl_c_as_a_step_returns(wrap, monkeypatch, ctrl_c):
     close(net.get_weights(), twin.get_weights())
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="Only JAX must be given each variable")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="A graph refuses new variables by itself")
 def test_a_layer_that_is_made_in_each_step_is_refused():
     def step(self, data):
         return {"loss": self.update(lambda: ops.mean(layers.Dense(1)(self.net(data[0]))))}

@@ -32,6 +32,11 @@ def sinc(original: Any, x: Tensor) -> Tensor:
     return forms.sinc(tf.cast(x, original(x).dtype))
 
 
+def rfft(original: Any, x: Tensor, fft_length: int | None = None) -> Any:
+    """The gradient of the op has the length of the transform, so the signal is cropped before."""
+    return original(x if fft_length is None else x[..., :fft_length], fft_length)
+
+
 def softmax_cross_entropy(_: Any, labels: Any, logits: Any, axis: int = -1, **__: Any) -> Tensor:
     """The gradient of the fused op holds only for labels that sum to one."""
     logits = tf.convert_to_tensor(logits)
