@@ -70,11 +70,8 @@ The cases of NaN are refusals that depend on the values; see [Limits](#limits).
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
-- On JAX, Keras leaves a model without its weights after any error in `fit`. `Regularized` puts
-  them back after a refusal, but a model around `Derivatives` cannot. Try such a model on a copy.
-- Inside a loop, JAX drops a `jax.custom_jvp` above the first order. kgrad's rules and
-  `keras.ops.custom_gradient` hold there. A float power of 0 in a loop can still give NaN, as can
-  JAX's `det` of a matrix whose rank is short by two or more.
+- On JAX, a float power of 0 inside a loop can give NaN, as can `det` of a matrix whose rank is short by
+  two or more.
 - At a kink, such as ReLU's at 0, the frameworks choose different slopes, and any of them passes.
   Entries that tie for a maximum must share a gradient of one.
 """

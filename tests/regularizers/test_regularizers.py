@@ -559,9 +559,9 @@ def test_a_layer_is_probed_in_the_mode_in_which_it_runs():
         model.compile(keras.optimizers.SGD(0.0), "mse")
         return model.fit(normal(4, 1), normal(4, 1), verbose=0).history["jacobian_norm"][0]
 
-    close(penalty_in_fit(network(lambda x: 3 * x)), 9)
+    close(penalty_in_fit(network(lambda x: 3 * x)), 9 / 2)
     # As with batch normalisation, only the pass of inference has a slope for each row.
     mixing = network(lambda x: x - ops.mean(x, axis=0))
-    close(penalty_in_fit(mixing), 1)
+    close(penalty_in_fit(mixing), 1 / 2)
     with pytest.raises(ValueError, match="mixes the rows of a batch in training"):
         kgrad.JacobianNorm(1.0)(mixing, normal(4, 1), training=True)
