@@ -4,6 +4,7 @@ Nothing here changes what a program computes. It uses private names, so each par
 release that it was written for.
 """
 
+import concurrent.futures
 import functools
 import itertools
 import os
@@ -46,5 +47,7 @@ def on_tensorflow():
     from tensorflow.python.util import tf_stack
 
     # Each op of a graph would keep the Python stack that made it, which under pytest is deep.
-    stack = tf_stack.extract_stack()
+    # It is taken on a thread of its own, since XLA crashes on the frames of a finished import.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stack = pool.submit(tf_stack.extract_stack).result()
     tf_stack.extract_stack = lambda stacklevel=1: stack

@@ -20,6 +20,7 @@ _BESSEL_TERMS = 10
 _NAMED = r"Differentiation rule for '(\w+)' not implemented|(\w+) gradients are only implemented"
 _UNNAMED = {
     "Derivatives of non-symmetric eigenvectors": "`eig`",
+    "JVP not implemented for full matrices": "`svd` with `full_matrices=True`",
     "does not work for lax.while_loop": "a loop with no fixed length",
     "Pure callbacks do not support JVP": "a call of NumPy or Python",
     "Linearization failed to produce known values": "a kernel, such as one of Pallas",

@@ -37,6 +37,13 @@ def rfft(original: Any, x: Tensor, fft_length: int | None = None) -> Any:
     return original(x if fft_length is None else x[..., :fft_length], fft_length)
 
 
+def irfft(original: Any, x: tuple[Tensor, Tensor], fft_length: int | None = None) -> Tensor:
+    """The same for the frequencies that a short inverse transform leaves out."""
+    if fft_length is not None and isinstance(x, tuple | list):
+        x = tuple(part[..., : fft_length // 2 + 1] for part in x)
+    return original(x, fft_length)
+
+
 def softmax_cross_entropy(_: Any, labels: Any, logits: Any, axis: int = -1, **__: Any) -> Tensor:
     """The gradient of the fused op holds only for labels that sum to one."""
     logits = tf.convert_to_tensor(logits)

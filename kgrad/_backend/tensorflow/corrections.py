@@ -130,6 +130,7 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
 
 def _composites() -> Table:
     table: Table = {
+        (backend_ops("math"), "irfft"): composites.irfft,
         (backend_ops("math"), "rfft"): composites.rfft,
         (backend_ops("nn"), "celu"): composites.celu,
         (backend_ops("nn"), "ctc_loss"): composites.ctc_loss,
