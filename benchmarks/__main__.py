@@ -18,6 +18,6 @@ for backend in options.backends:
         ["benchmarks.large", options.rounds],
         ["benchmarks.speed", "", options.rounds, options.xplique],
         *([f"benchmarks.{name}"] for name in ("first_call", "training", "cycle_gan", "methods")),
-        *([f"benchmarks.{name}"] for name in ("memory", "reversible", "attention")),
+        *([f"benchmarks.{name}"] for name in ("memory", "reversible", "attention", "chunked_head")),
     ):
         subprocess.run([sys.executable, "-m", *command], env=environment, check=True)

@@ -38,7 +38,7 @@ from kgrad.regularizers import (
     Monotonic,
     Regularized,
 )
-from kgrad.trainers import ModelTrainer, MultiTask, SharpnessAware, Trainer
+from kgrad.trainers import ChunkedHead, ModelTrainer, MultiTask, SharpnessAware, Trainer
 from kgrad.trainers._jit import jit
 
 __version__ = "0.3.0"
@@ -46,6 +46,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Adversarial",
     "Attribution",
+    "ChunkedHead",
     "CrossLipschitz",
     "Derivatives",
     "FixedPoint",

@@ -30,7 +30,6 @@ if keras.config.backend() == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    quick_compiling.on_tensorflow()
 
 if keras.config.backend() == "jax":
     quick_compiling.on_jax()

@@ -14,6 +14,7 @@ from kgrad._core.structures import leaves_of
 from kgrad._core.types import LossLike, Structure
 from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.outputs import per_output
+from kgrad._structure.tasks import is_causal
 
 _CROSS_ENTROPIES = (
     losses.CategoricalCrossentropy,
@@ -28,7 +29,7 @@ def logit_outputs(model: keras.Layer, layout: Structure) -> frozenset[int]:
     `model` is as the user gave it, because the loss may be that of a `Regularized` around it.
     """
     inner = unwrap(model, Adds.SAME_OUTPUTS)
-    if any(
+    if is_causal(inner) or any(
         kind.__module__.startswith("keras_hub.") and kind.__name__.endswith("Classifier")
         for kind in type(inner).__mro__
     ):

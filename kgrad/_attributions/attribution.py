@@ -9,9 +9,10 @@ import numpy as np
 from keras import layers, tree
 
 from kgrad._analysis.cache import remembered
-from kgrad._attributions.text import TokenLog
+from kgrad._attributions.text import TokenLog, next_tokens
 from kgrad._core.structures import describe, leaf_names, present_leaves
 from kgrad._core.types import Structure
+from kgrad._data.prompts import Prompted
 from kgrad._display import pictures, plots
 from kgrad._display.coloured_text import coloured_text
 from kgrad._display.plots import Axes
@@ -30,6 +31,8 @@ class Attribution:
         delta: From `integrated_gradients`, each row's completeness error: the sum of its values
             minus the change of the target from the baseline. Otherwise `None`.
         steps: From `integrated_gradients`, the points used for each row. Otherwise `None`.
+        next_tokens: For a causal language model, the token that is explained in each row.
+            Otherwise `None`.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 3 * x)])
@@ -52,7 +55,8 @@ class Attribution:
     ) -> None:
         self.values, self.delta, self.steps = values, delta, steps
         self._method, self._is_map, self._classes = method, is_map, classes
-        self._log = log
+        self._log, self.next_tokens = log, next_tokens(query.model, classes)
+        self._is_prompt = isinstance(query.model, Prompted)
         self._leaves = [] if is_map else _leaves_of(query)
         self._channel_axis = max(
             query.shapes.point_specs, key=lambda spec: len(spec.shape)
@@ -146,7 +150,8 @@ class Attribution:
     def _is_text(self) -> bool:
         shapes = [leaf.shape for leaf in tree.flatten(self.scores) if leaf is not None]
         spelt = self.tokens is not None and [len(shape) for shape in shapes] == [2]
-        return spelt and shapes[0][1] == max(map(len, self.tokens or [[]]))
+        longest = max(map(len, self.tokens or [[]]))
+        return spelt and (shapes[0][1] == longest or (self._is_prompt and shapes[0][1] > longest))
 
     def _is_picture(self) -> bool:
         if self._is_map:
@@ -158,6 +163,8 @@ class Attribution:
         number = -1 if self._classes is None else int(self._classes[row])
         if number < 0:
             return ""
+        if class_names is None and self.next_tokens:
+            return f"next token: {_word(self.next_tokens[row])}"
         if class_names is None:
             return f"class {number}"
         try:
@@ -187,7 +194,7 @@ class Attribution:
             while end > 1 and words[end - 1] == words[-1] and not scores[end - 1]:
                 end -= 1
             end += end == len(words) - 1 and "pad" not in words[-1].lower() and words[-1] != ""
-            return [word.strip("Ġ▁") or word for word in words[:end]], scores[:end]
+            return list(map(_word, words[:end])), scores[:end]
         if self._columns is not None and len(self._columns) == len(scores):
             return self._columns, scores
         leaves = [
@@ -223,6 +230,11 @@ class Attribution:
 
     def _channels_last(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array, 0, -1) if array.ndim > 2 and self._channel_axis == 0 else array
+
+
+def _word(token: str) -> str:
+    """Without the mark that a tokenizer puts at the start of a word."""
+    return token.strip("Ġ▁") or token
 
 
 class _Leaf(NamedTuple):

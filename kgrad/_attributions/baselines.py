@@ -10,6 +10,7 @@ from kgrad._attributions.text import blanked
 from kgrad._core.structures import describe, is_list_of_numbers, split_like
 from kgrad._core.types import Data, Structure
 from kgrad._data.reading import is_text, read_batch
+from kgrad._data.rows import padded_to
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.loop import Argument
 from kgrad._engine.query import Query
@@ -49,6 +50,13 @@ def _from_data(query: Query, data: Data) -> Argument:
     first, rows, name = query.source.first, query.source.rows, "baseline_input"
     if tokenizer_of(query.model) is not None and is_text(data):
         data = read_batch(query.model, [data] if isinstance(data, str) else data)[0]
+        # A prompt comes with no more padding than it needs.
+        data = {
+            name: padded_to(leaf, first[name].shape[1:])
+            if leaf.shape[1] < first[name].shape[1]
+            else leaf
+            for name, leaf in data.items()
+        }
     data = query.source.labels.align(name, data, first)
     leaves = split_like(data, first, extra_keys=True)
     if leaves is None or any(tree.is_nested(x) and not is_list_of_numbers(x) for x in leaves):

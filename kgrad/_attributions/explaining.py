@@ -26,7 +26,7 @@ def explanation_at(
     """The query at `wrt`. By default, the target is a classifier's predicted class."""
     selection = dataclasses.replace(question.selection, wrt=wrt)
     query = query_of(question._replace(selection=selection), source, analysis)
-    if selection.target.kind != "default" or query.shapes.output.size == 1:
+    if query.function.target.kind != "default" or query.shapes.output.size == 1:
         return query
     head = query.shapes.head
     if head == "logits" or (head == "sigmoid" and query.function.logit_positions):

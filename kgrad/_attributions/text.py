@@ -21,6 +21,7 @@ from kgrad._core.structures import floats_of, map_present, present_leaves
 from kgrad._core.taps import call_tap, tapped
 from kgrad._core.tensors import is_float
 from kgrad._core.types import Structure
+from kgrad._data.prompts import NextToken, Prompted
 from kgrad._data.reading import is_text
 from kgrad._engine.query import Batch, Query
 from kgrad._function.model_function import ModelFunction
@@ -45,7 +46,7 @@ def token_embedding(analysis: Analysis) -> str | tuple[str, ...] | None:
     ]
     if not calls or _has_derivative(analysis):
         return None
-    model = unwrap(analysis.model, Adds.RULES)
+    model = unwrap(analysis.model, Adds.RULES | Adds.PROMPT)
     declared = getattr(getattr(model, "backbone", model), "token_embedding", None)
     if own := [call for call in calls if call.site.layer is declared]:
         return own[0].site.path
@@ -112,6 +113,16 @@ def blanked(model: keras.Layer, x: Structure) -> Structure:
     }
 
 
+def next_tokens(model: keras.Layer, classes: np.ndarray | None) -> list[str] | None:
+    """As text, the token whose logit is explained in each row, if the model continues prompts."""
+    tokenizer = tokenizer_of(model)
+    if not isinstance(model, NextToken) or tokenizer is None or classes is None:
+        return None
+    # A model may have more logits than its tokenizer has tokens.
+    known = tokenizer.vocabulary_size()
+    return [tokenizer.id_to_token(at) if at < known else f"<{at}>" for at in map(int, classes)]
+
+
 class TokenLog:
     """Keeps the batches that go by, if the model has a tokenizer to spell them with."""
 
@@ -134,6 +145,11 @@ def _token_reader(analysis: Analysis) -> Callable[[Structure], list[list[str]]] 
     model = analysis.model
     if (tokenizer := tokenizer_of(model)) is not None:
         spell = functools.cache(tokenizer.id_to_token)
+        if isinstance(model, Prompted):  # Its padding may be spelt like a word.
+            return lambda x: [
+                list(map(spell, row[: used_length(mask[None])]))
+                for row, mask in zip(x["token_ids"].tolist(), x["padding_mask"])
+            ]
         return lambda x: [list(map(spell, row)) for row in x["token_ids"].tolist()]
     for layer in all_layers(model):
         if (

@@ -20,6 +20,8 @@ FlatRule = Callable[[list[Tensor], list[Tensor]], list[Tensor | None]]
 Program = Callable[[Callable[[list[Tensor]], Any], Sequence[keras.Variable], list[Any]], Any]
 Flat = Callable[[list[Tensor]], list[Tensor]]
 HostFunction = Callable[[list[np.ndarray], list[tuple[int, ...]]], list[np.ndarray]]
+Tensors = dict[str, Tensor]
+ScanStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -116,6 +118,19 @@ class Backend(abc.ABC):
 
         `fn` may take derivatives, but the result has none. Not every `fn` can be vectorised.
         """
+
+    @abc.abstractmethod
+    def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
+        """As `keras.ops.scan`, with no derivative. It holds one step's values at a time."""
+
+    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
+        """Lower one entry in each row. It may overwrite `matrix`. The others are single columns."""
+        positions = keras.ops.arange(matrix.shape[1], dtype="int32")
+        return keras.ops.where(positions == columns, matrix - amounts, matrix)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """`total + left @ right`, which may overwrite `total`."""
+        return total + keras.ops.cast(keras.ops.matmul(left, right), total.dtype)
 
     def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
         """Return `run(fn, variables, arrays)`, which computes `fn(arrays)`.

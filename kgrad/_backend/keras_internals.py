@@ -161,6 +161,11 @@ def steps_taken(optimizer: keras.Optimizer) -> int:
     return int(getattr(optimizer, "inner_optimizer", optimizer)._iterations.numpy())
 
 
+def masked_head_parts(head: Any) -> tuple[keras.Layer, keras.Variable | None, keras.Variable]:
+    """The last inner layer of keras-hub's `MaskedLMHead`, its own kernel if any, and its bias."""
+    return head._intermediate_layer_norm, getattr(head, "_kernel", None), head._bias
+
+
 def compiled_loss(model: keras.Layer) -> keras.Loss | None:
     """The object that `compile` made of `loss` and `loss_weights`."""
     return getattr(model, "_compile_loss", None)

@@ -27,6 +27,8 @@ class Adds(enum.Flag):
     PREPROCESSING = enum.auto()
     #: The choice of one output.
     SELECTION = enum.auto()
+    #: Text that is read as a prompt, and the choice of its positions.
+    PROMPT = enum.auto()
     #: Everything that leaves the outputs as `predict` gives them.
     SAME_OUTPUTS = TRAINING | RULES | PREPROCESSING
 
@@ -75,6 +77,11 @@ class TakesSteps:
     def _has_own_step(self) -> bool:
         """Whether that step may minimise something other than the compiled loss."""
         raise NotImplementedError
+
+    @property
+    def _measures_by_step(self) -> bool:
+        """Whether only that step can give the gradient that training uses."""
+        return self._has_own_step
 
     def _handed_gradients(self, batch: Structure) -> Handed:
         """What the step on these arrays would first hand to each optimizer. It changes nothing."""

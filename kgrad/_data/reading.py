@@ -11,6 +11,7 @@ from kgrad._core.types import Data, Structure
 from kgrad._data.arrays import as_arrays
 from kgrad._data.frames import Labels, is_pandas
 from kgrad._data.preprocessing import for_inputs
+from kgrad._data.prompts import Prompted
 from kgrad._structure.inputs import declarations, declared_inputs
 from kgrad._structure.layer_tree import unwrap
 from kgrad._structure.tasks import tokenizer_of
@@ -104,6 +105,8 @@ def _tokenized(
         return [each.decode() if isinstance(each, bytes) else each for each in listed]
 
     x = tuple(map(strings, text)) if isinstance(text, tuple) else strings(text)
+    if isinstance(model, Prompted):
+        return model.tokenize(x), None, None
     results = unwrap(model, Adds.PREPROCESSING).preprocess_samples(
         x, as_arrays(None, y), as_arrays(None, sample_weight)
     )

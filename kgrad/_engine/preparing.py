@@ -1,14 +1,20 @@
 """Check a question against the model and the data, before anything is compiled."""
 
+import dataclasses
+
+import keras
 import numpy as np
 
 from kgrad._analysis.analysis import Analysis, analyse_data, at_present_zeros
 from kgrad._analysis.cache import Cache, remembered
+from kgrad._analysis.final_layer import last_operations
 from kgrad._analysis.verdicts import Rows, Verdict, describe_coupling
 from kgrad._backend.keras_internals import float64_is_honoured
+from kgrad._core.protocols import Adds
 from kgrad._core.structures import layout_of
 from kgrad._core.types import Data
 from kgrad._data.arrays import warn_if_rounded
+from kgrad._data.prompts import NextToken, for_prompts
 from kgrad._engine.arguments import PerRow
 from kgrad._engine.memory import Room
 from kgrad._engine.query import Query
@@ -19,7 +25,13 @@ from kgrad._function.loss import DataLoss
 from kgrad._function.model_function import ModelFunction
 from kgrad._function.targets import Target
 from kgrad._structure.inputs import declares_float64, float_dtype
-from kgrad._structure.layer_tree import require_built, require_honest_precision, require_layer
+from kgrad._structure.layer_tree import (
+    require_built,
+    require_honest_precision,
+    require_layer,
+    unwrap,
+)
+from kgrad._structure.linear_heads import is_linear_head
 from kgrad._structure.tasks import setting_for
 
 
@@ -34,6 +46,8 @@ def read_data(
     model, batching = require_layer(question.model), question.batching
     require_built(model)
     preprocess = setting_for(question.model, question.selection.preprocess)
+    if question.loss is None:
+        model = for_prompts(model, question.selection.target.kind, lambda: _head_of(model))
     targets = None if question.loss is None else (y, sample_weight)
     source = Source(model, x, batching.steps, preprocess, targets, batching.has_steps)
     analysis = analyse_data(source.model, source.first, batching.batch_size)
@@ -43,7 +57,10 @@ def read_data(
 def query_of(question: Question, source: Source, analysis: Analysis) -> Query:
     """Raises if a keyword does not fit the model, or if nothing has a derivative."""
     loss, (dtype, is_rounded) = question.loss, _precision(analysis)
-    function = ModelFunction.of(question.model, analysis, question.selection, loss is not None)
+    selection = question.selection
+    if isinstance(analysis.model, NextToken) and selection.target.kind == "default":
+        selection = dataclasses.replace(selection, target=Target("predicted"))
+    function = ModelFunction.of(question.model, analysis, selection, loss is not None)
     shapes = shapes_of(function, source.first, question.of_weights)
     function.target.check_range((None, *shapes.output.shape))
     function.require_rows_at_point()
@@ -68,6 +85,11 @@ def query_of(question: Question, source: Source, analysis: Analysis) -> Query:
         cache=Cache() if loss_key is None else function.cache,
         room=Room(),
     )
+
+
+def _head_of(task: keras.Layer) -> keras.Layer | None:
+    last = last_operations(unwrap(task, Adds.RULES))[-1]
+    return last if is_linear_head(last) else None
 
 
 @remembered

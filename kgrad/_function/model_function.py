@@ -327,7 +327,7 @@ class ModelFunction(NamedTuple):
         return self.spans_outputs and self.selection.output is None and count > 1
 
     def _input_names(self, x: Structure) -> list[str]:
-        return inputs.input_names(unwrap(self.model, Adds.PREPROCESSING), x)
+        return inputs.input_names(unwrap(self.model, Adds.PREPROCESSING | Adds.PROMPT), x)
 
     @contextlib.contextmanager
     def _plain_layers(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from kgrad._structure.layer_tree import layer_sites, unwrap, uses_dtype
 
 def declared_inputs(model: Any) -> Structure:
     """The `keras.Input`s of a Functional or Sequential model in their structure, else `None`."""
-    model = unwrap(model, Adds.RULES)
+    model = unwrap(model, Adds.RULES | Adds.PROMPT)
     if isinstance(model, keras.Sequential):
         inputs = getattr(model, "inputs", None) if model.built else None
         return inputs[0] if inputs and len(inputs) == 1 else None

@@ -153,7 +153,7 @@ class GradientMonitor(SamplingCallback):
                 layer,
                 lambda: model(as_tensors(model, first[0], differentiated=False), training=False),
             )
-        has_own_step = isinstance(model, TakesSteps) and model._has_own_step
+        has_own_step = isinstance(model, TakesSteps) and model._measures_by_step
         if data[1] is None and self._x is not None and model.loss is not None and not has_own_step:
             raise ValueError("The model is compiled with a loss, so `x` needs its targets `y`.")
         # Measure once now, so that data which does not fit the model fails before training.

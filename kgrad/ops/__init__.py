@@ -1,5 +1,6 @@
 """Derivatives of functions of tensors. They nest, compile, and train when used in a loss."""
 
+from kgrad.ops._cross_entropy import linear_cross_entropy
 from kgrad.ops._directional import gradient, hvp, jvp, value_and_gradient, vjp
 from kgrad.ops._host import numpy_function
 from kgrad.ops._per_example import divergence, hessian, jacobian, laplacian, partial_derivative
@@ -13,6 +14,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "laplacian",
+    "linear_cross_entropy",
     "partial_derivative",
     "numpy_function",
     "repeatable",

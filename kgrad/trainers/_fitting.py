@@ -209,7 +209,8 @@ class Fitted(PreparedModel, FollowsChanges):
                     continue
                 weights, positions = all_weights_of(self, part), (known or {}).get(str(at))
                 ids = {*map(id, weights_of(self, part)), *self._trainer_state.thawed.get(part, ())}
-                if positions is not None:
+                # Keras merges LoRA's weights away on saving, and then skips the optimizer's state.
+                if positions is not None and len(positions[...]) == len(weights):
                     ids = {id(w) for w, is_known in zip(weights, positions[...]) if is_known}
                 optimizer.build([weight for weight in weights if id(weight) in ids])
             if not self.optimizer.built:

@@ -4,7 +4,6 @@ Nothing here changes what a program computes. It uses private names, so each par
 release that it was written for.
 """
 
-import concurrent.futures
 import functools
 import itertools
 import os
@@ -37,17 +36,3 @@ def on_jax():
     mlir.make_ir_context = lambda: shared(
         threading.get_ident(), next(programs) // _PROGRAMS_PER_CONTEXT
     )
-
-
-def on_tensorflow():
-    import tensorflow as tf
-
-    if not tf.__version__.startswith("2.22."):
-        return
-    from tensorflow.python.util import tf_stack
-
-    # Each op of a graph would keep the Python stack that made it, which under pytest is deep.
-    # It is taken on a thread of its own, since XLA crashes on the frames of a finished import.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        stack = pool.submit(tf_stack.extract_stack).result()
-    tf_stack.extract_stack = lambda stacklevel=1: stack

@@ -83,10 +83,9 @@ def test_raw_pixels_go_through_the_preprocessor():
     close(kgrad.Derivatives(task, target="predicted")(PHOTOS)["gradient"], expected, atol=1e-7)
     errors = to_numpy(ops.softmax(task(ready))) - np.eye(3)[LABELS]
     close(kgrad.loss_gradient(task, PHOTOS, LABELS), raw_gradient(task, errors), atol=1e-7)
-    with pytest.warns(UserWarning, match="preprocess=True"):
-        close(
-            kgrad.gradient(task, ready, target="predicted"), native_gradient(task, ready, predicted)
-        )
+    close(kgrad.gradient(task, PHOTOS * 1.0, target="predicted"), expected, atol=1e-7)
+    found = kgrad.gradient(task, ready, target="predicted", preprocess=False)
+    close(found, native_gradient(task, ready, predicted))
     with pytest.raises(ValueError, match=r"4 axes.*x\[None\]"):
         kgrad.gradient(task, PHOTOS[0])
     with pytest.raises(ValueError, match="has no tokenizer"):
@@ -175,9 +174,7 @@ def test_a_tied_embedding():
         kgrad.gradient(task, x, wrt="token_embedding", target=3)
     gradient = kgrad.gradient(task, x, wrt="token_embedding:0", target=3)
     # Token 3 is not in the text, so the rows of the others get their gradient from the input alone.
-    of_table = native_weight_gradients(backbone.token_embedding, lambda: ops.sum(task(x)[..., 3]))[
-        0
-    ]
+    of_table = native_weight_gradients(backbone.token_embedding, lambda: task(x)[0, -1, 3])[0]
     close(gradient[0], of_table[[1, 5, 2]], atol=1e-4)
     close(kgrad.smoothgrad(task, x, target=3, samples=1, noise=0).values, gradient, atol=1e-4)
 

@@ -75,6 +75,13 @@ FAULTS = [
         r"ops.image.affine_transform; layers.RandomRotation",
     ),
     Fault(TENSORFLOW, "`resize` by area", 1, "lacks it", r"ops.image.resize\(interpolation='area'"),
+    Fault(
+        TENSORFLOW,
+        "`rfft` and `irfft` with a short `fft_length`",
+        1,
+        "fails",
+        r"ops.i?rfft\(fft_length=4",
+    ),
     Fault(TENSORFLOW, "`bincount`", 1, "lacks it", "ops.bincount"),
     Fault(TENSORFLOW, "`slice_update`", 1, "lacks it", "ops.slice_update"),
     Fault(
@@ -199,10 +206,11 @@ FAULTS = [
     ),
     Fault(
         JAX,
-        "`segment_prod`, `scatter_update` by product, `eig`, `while_loop`",
+        "`segment_prod`, `scatter_update` by product, `eig`, `while_loop`, `svd` with full matrices",
         1,
         "lacks it",
-        r"ops.(segment_prod|eig$|while_loop); ops.scatter_update\(reduction='mul",
+        r"ops.(segment_prod|eig$|while_loop); ops.scatter_update\(reduction='mul;"
+        r"ops.svd\(full_matrices=True",
         1,
     ),
     Fault(

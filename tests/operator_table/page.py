@@ -70,8 +70,8 @@ The cases of NaN are refusals that depend on the values; see [Limits](#limits).
   an `InvalidArgumentError` with kgrad's message. Under XLA the result is NaN instead.
 - A function that you compiled yourself, with `tf.function` or `jax.jit`, keeps the ops that it was
   first traced with.
-- On JAX, a float power of 0 inside a loop can give NaN, as can `det` of a matrix whose rank is short by
-  two or more.
+- On JAX, a float power of 0 inside a loop can give NaN, as can `det` of a matrix whose rank is
+  short by two or more.
 - At a kink, such as ReLU's at 0, the frameworks choose different slopes, and any of them passes.
   Entries that tie for a maximum must share a gradient of one.
 """

@@ -22,7 +22,9 @@ from kgrad._backend.interface import (
     HostFunction,
     Program,
     Pullback,
+    ScanStep,
     Tensor,
+    Tensors,
     Tier,
     WeightsInUseError,
 )
@@ -159,6 +161,9 @@ class JaxBackend(Backend):
         ):
             return jax.lax.map(fn, rows)
         return jax.vmap(fn)(rows)
+
+    def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
+        return jax.lax.scan(step, carry, stacked)
 
     def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
         if tier is Tier.EAGER:

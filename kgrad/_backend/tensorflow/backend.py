@@ -19,7 +19,9 @@ from kgrad._backend.interface import (
     HostFunction,
     Program,
     Pullback,
+    ScanStep,
     Tensor,
+    Tensors,
     Tier,
     only_wanted,
 )
@@ -111,6 +113,32 @@ class TensorFlowBackend(Backend):
         if tf.executing_eagerly():
             return tensor
         return self.attach([tensor], [tensor], lambda upstreams, _: list(upstreams))[0]
+
+    def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
+        def take(at: Tensor) -> Tensors:
+            return {name: each[at] for name, each in stacked.items()}
+
+        def body(at: Tensor, carry: Tensors, arrays: dict[str, tf.TensorArray]) -> Any:
+            carry, found = step(carry, take(at))
+            return at + 1, carry, {name: arrays[name].write(at, x) for name, x in found.items()}
+
+        # The first step shows the dtypes of the results.
+        count, (carry, first) = tf.shape(next(iter(stacked.values())))[0], step(carry, take(0))
+        arrays = {
+            name: tf.TensorArray(x.dtype, count, element_shape=x.shape).write(0, x)
+            for name, x in first.items()
+        }
+        _, carry, arrays = tf.while_loop(
+            lambda at, *_: at < count, body, (1, carry, arrays), parallel_iterations=1
+        )
+        return carry, {name: each.stack() for name, each in arrays.items()}
+
+    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
+        places = tf.stack([tf.range(tf.shape(columns)[0]), columns[:, 0]], 1)
+        return tf.tensor_scatter_nd_sub(matrix, places, amounts[:, 0])
+
+    def may_be_differentiated(self, tensor: Tensor) -> bool:
+        return not tf.executing_eagerly() or eager_reads.is_recorded([tensor])
 
     def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
         if tier is Tier.EAGER:

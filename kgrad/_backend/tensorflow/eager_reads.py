@@ -55,13 +55,16 @@ def nudged_host_sources(fn: Flat, tensors: list[Tensor]) -> set[int]:
     return set() if is_same else set(range(len(tensors)))
 
 
+def is_recorded(tensors: list[Tensor]) -> bool:
+    """Whether an open tape follows any of these."""
+    check = private("tensorflow.python.eager.record", "should_record_backprop", "follow a tape")
+    return bool(check(tensors))
+
+
 def _noted(tensors: Any, value: Any) -> Any:
     """`value`, which Python has computed from the `tensors`."""
     if (reads := _thread.reads) is None:
         return value
-    is_recorded = private(
-        "tensorflow.python.eager.record", "should_record_backprop", "follow NumPy"
-    )
     floats = [x for x in tensors if isinstance(x, tf.Tensor) and x.dtype.is_floating]
     if not (floats and is_recorded(floats) and np.asarray(value).dtype.kind in "fV"):
         return value

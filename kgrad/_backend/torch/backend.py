@@ -21,7 +21,9 @@ from kgrad._backend.interface import (
     HostFunction,
     Program,
     Pullback,
+    ScanStep,
     Tensor,
+    Tensors,
     Tier,
     WeightsInUseError,
     only_wanted,
@@ -110,6 +112,24 @@ class TorchBackend(Backend):
         with replaced(_thread, "maps_range", False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
+
+    def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
+        count, results = len(next(iter(stacked.values()))), {}
+        for at in range(count):
+            carry, found = step(carry, {name: each[at] for name, each in stacked.items()})
+            # A list of small results would pin the heap between the steps' large tensors.
+            results = results or {name: x.new_empty(count, *x.shape) for name, x in found.items()}
+            for name, each in found.items():
+                results[name][at] = each
+        return carry, results
+
+    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
+        return matrix.scatter_add_(1, columns.long(), -amounts)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        if total.dtype != left.dtype or torch._C._are_functorch_transforms_active():
+            return super().add_product(total, left, right)
+        return total.addmm_(left, right)
 
     def program(self, tier: Tier, keeps_effects: bool = False) -> Program:
         if tier is Tier.EAGER or keeps_effects:
