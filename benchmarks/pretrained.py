@@ -1,6 +1,6 @@
-"""kgrad on keras-hub's ResNet-18 and DistilBERT, against Captum on the same weights in torch.
+"""kgrad on keras-hub's ResNet-18, DistilBERT and DistilGPT-2, against Captum on the same weights.
 
-It downloads both networks. Run it as `python -m benchmarks.pretrained`.
+It downloads the networks. Run it as `python -m benchmarks.pretrained`.
 """
 
 import huggingface_hub
@@ -14,8 +14,8 @@ from keras import ops
 from skimage import data
 
 import kgrad
-from benchmarks.torch_networks import torch_distilbert, torch_resnet
-from examples.pretrained import text
+from benchmarks.torch_networks import torch_distilbert, torch_distilgpt2, torch_resnet
+from examples.pretrained import language, text
 
 RESNET, STEPS = "timm/resnet18.a1_in1k", 32
 
@@ -115,8 +115,24 @@ def texts():
     )
 
 
+def next_token():
+    """The prompts share a batch in kgrad, and go through Captum one by one."""
+    task, weights = language.load(quick=False, length=64), weights_of(language.NAME)
+    prompts = ["The capital of France is", "She opened the door and saw a large, friendly"]
+    shares = kgrad.integrated_gradients(task, prompts, steps=STEPS, verbose=0)
+    table, forward = weights["transformer.wte.weight"], torch_distilgpt2(weights)
+    for tokens, values in zip(shares.tokens, shares.values):
+        ids = torch.tensor([list(map(task.preprocessor.tokenizer.token_to_id, tokens))])
+        blank, target = torch.cat([ids[:, :1], 0 * ids[:, 1:]], 1), forward(table[ids]).argmax()
+        theirs = attr.IntegratedGradients(forward).attribute(
+            table[ids], table[blank], int(target), n_steps=STEPS
+        )
+        report("DistilGPT-2, integrated gradients", values[: len(tokens)], theirs[0])
+
+
 if __name__ == "__main__":
     print("| result | relative difference from Captum |\n|---|--:|")
     images()
     images_in_float64()
     texts()
+    next_token()

@@ -55,3 +55,27 @@ def torch_distilbert(w):
         return dense(dense(x[:, 0], "pre_classifier").relu(), "classifier")
 
     return forward
+
+
+def torch_distilgpt2(w):
+    """From the token embeddings of prompts without padding to the next token's logits."""
+
+    def dense(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def norm(x, name):
+        return functional.layer_norm(x, (768,), w[f"{name}.weight"], w[f"{name}.bias"], 1e-5)
+
+    def forward(x):
+        x = x + w["transformer.wpe.weight"][: x.shape[1]]
+        for at in (f"transformer.h.{block}" for block in range(6)):
+            packed = dense(norm(x, f"{at}.ln_1"), f"{at}.attn.c_attn").unflatten(2, (3, 12, 64))
+            mixed = functional.scaled_dot_product_attention(
+                *packed.permute(2, 0, 3, 1, 4), is_causal=True
+            )
+            x = x + dense(mixed.transpose(1, 2).flatten(2), f"{at}.attn.c_proj")
+            wide = dense(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc")
+            x = x + dense(functional.gelu(wide, approximate="tanh"), f"{at}.mlp.c_proj")
+        return norm(x[:, -1], "transformer.ln_f") @ w["transformer.wte.weight"].T
+
+    return forward

@@ -123,10 +123,10 @@ class Backend(abc.ABC):
     def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
         """As `keras.ops.scan`, with no derivative. It holds one step's values at a time."""
 
-    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
-        """Lower one entry in each row. It may overwrite `matrix`. The others are single columns."""
+    def less_one_hot(self, matrix: Tensor, columns: Tensor) -> Tensor:
+        """Lower by 1 the entry of each row that `columns` names. It may overwrite `matrix`."""
         positions = keras.ops.arange(matrix.shape[1], dtype="int32")
-        return keras.ops.where(positions == columns, matrix - amounts, matrix)
+        return keras.ops.where(positions == columns, matrix - 1, matrix)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """`total + left @ right`, which may overwrite `total`."""

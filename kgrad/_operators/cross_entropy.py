@@ -68,23 +68,25 @@ def sweep(
         logits = ops.cast(ops.matmul(x, kernel), wide)
         logits = logits if bias is None else logits + bias
         logits = logits if cap is None else cap * ops.tanh(logits / cap)
-        largest = ops.max(logits, 1, keepdims=True)
-        shares = ops.exp(logits - largest)
-        total = ops.sum(shares, 1, keepdims=True)
-        found = {"losses": largest - ops.take_along_axis(logits, at, 1) + ops.log(total)}
+        shares = ops.softmax(logits)
+        # The label's own share may underflow, but the largest cannot.
+        behind = ops.max(logits, 1, keepdims=True) - ops.take_along_axis(logits, at, 1)
+        found = {"losses": behind - ops.log(ops.max(shares, 1, keepdims=True))}
         if predicts:
             found["predictions"] = ops.argmax(logits, 1)
         if not any(wanted):
             return sums, found
-        slopes = native.subtract_at(shares * (chunk["weights"] / total), at, chunk["weights"])
+        slopes = native.less_one_hot(shares, at)
         slopes = slopes if cap is None else slopes * (1 - ops.square(logits / cap))
-        sums, rounded = dict(sums), ops.cast(slopes, narrow)
+        # The weights go onto the small factors, which spares a pass over the large one.
+        sums, rounded, scales = dict(sums), ops.cast(slopes, narrow), chunk["weights"]
         if wanted[0]:
-            found["inputs"] = ops.matmul(rounded, ops.transpose(kernel))
+            found["inputs"] = scales * ops.cast(ops.matmul(rounded, ops.transpose(kernel)), wide)
         if wanted[1]:
-            sums["kernel"] = native.add_product(sums["kernel"], ops.transpose(x), rounded)
+            scaled = ops.transpose(ops.cast(scales * ops.cast(x, wide), narrow))
+            sums["kernel"] = native.add_product(sums["kernel"], scaled, rounded)
         if wanted[2]:
-            sums["bias"] = sums["bias"] + ops.sum(slopes, 0)
+            sums["bias"] = sums["bias"] + ops.matmul(ops.transpose(scales), slopes)[0]
         return sums, found
 
     shapes = {"kernel": (width, classes), "bias": (classes,)}

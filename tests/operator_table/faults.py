@@ -206,7 +206,7 @@ FAULTS = [
     ),
     Fault(
         JAX,
-        "`segment_prod`, `scatter_update` by product, `eig`, `while_loop`, `svd` with full matrices",
+        "`segment_prod`, `scatter_update` by product, `eig`, `while_loop`, a full `svd`",
         1,
         "lacks it",
         r"ops.(segment_prod|eig$|while_loop); ops.scatter_update\(reduction='mul;"

@@ -133,9 +133,9 @@ class TensorFlowBackend(Backend):
         )
         return carry, {name: each.stack() for name, each in arrays.items()}
 
-    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
+    def less_one_hot(self, matrix: Tensor, columns: Tensor) -> Tensor:
         places = tf.stack([tf.range(tf.shape(columns)[0]), columns[:, 0]], 1)
-        return tf.tensor_scatter_nd_sub(matrix, places, amounts[:, 0])
+        return tf.tensor_scatter_nd_sub(matrix, places, tf.ones_like(matrix[:, 0]))
 
     def may_be_differentiated(self, tensor: Tensor) -> bool:
         return not tf.executing_eagerly() or eager_reads.is_recorded([tensor])

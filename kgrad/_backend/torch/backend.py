@@ -123,8 +123,8 @@ class TorchBackend(Backend):
                 results[name][at] = each
         return carry, results
 
-    def subtract_at(self, matrix: Tensor, columns: Tensor, amounts: Tensor) -> Tensor:
-        return matrix.scatter_add_(1, columns.long(), -amounts)
+    def less_one_hot(self, matrix: Tensor, columns: Tensor) -> Tensor:
+        return matrix.scatter_add_(1, columns.long(), matrix.new_full(columns.shape, -1))
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         if total.dtype != left.dtype or torch._C._are_functorch_transforms_active():
