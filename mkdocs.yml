@@ -20,6 +20,7 @@ nav:
       - index.md
       - porting.md
   - Tutorials:
+      - tutorials/first-model.md
       - tutorials/own-gradient.md
       - tutorials/explain.md
       - tutorials/training.md
@@ -31,6 +32,7 @@ nav:
       - derivatives.md
       - attributions.md
       - pretrained.md
+      - language-models.md
       - weights.md
       - regularizers.md
       - training.md

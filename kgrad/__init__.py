@@ -41,7 +41,7 @@ from kgrad.regularizers import (
 from kgrad.trainers import ChunkedHead, ModelTrainer, MultiTask, SharpnessAware, Trainer
 from kgrad.trainers._jit import jit
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Adversarial",

@@ -101,9 +101,9 @@ def aligned(analysis: Analysis, features: FeatureMap, output: TensorFunction) ->
         if all(shift[at] >= _SMALLEST_SHIFT for at, shift in enumerate(usual)):
             return features
         raise ValueError(
-            f"The places of '{features.wrt}' were not seen to follow those of the input, so its "
-            "map cannot be laid over that. Name an earlier layer with `wrt`, or use "
-            "`integrated_gradients`."
+            f"Changing one half of the input changed no matching half of '{features.wrt}', so "
+            "Grad-CAM cannot tell how that map lies over the input. Name an earlier layer with "
+            "`wrt`, or use `integrated_gradients`."
         )
     found = {
         at: axis * int(np.sign(shifts[axis][spatial.index(at)])) for at, axis in zip(spatial, best)

@@ -40,6 +40,8 @@ def smoothgrad(
 ) -> Attribution:
     """The mean gradient over noisy copies of each row.
 
+    Use it for a saliency map that is less speckled than a plain gradient.
+
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         samples: The number of copies.

@@ -131,8 +131,8 @@ class Linearization:
             transposed = Linearization(pull, zeros, half=self.is_scaled)
             if not self._is_adjoint(transposed) if lost[0] is None else lost[0]:
                 raise OneWayError(
-                    "Forward mode differentiates the backward pass in its upstream, and here a "
-                    "rule hides that behind `stop_gradient` or NumPy. Use `gradient` or "
+                    "Forward mode needs the derivative of each rule in its upstream, but a rule "
+                    "passes its upstream through `stop_gradient` or NumPy. Use `gradient` or "
                     "`jacobian`, or find the rule with `kgrad.check_gradients(..., order=2)`."
                 )
             self._transposed = transposed

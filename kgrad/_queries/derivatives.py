@@ -40,18 +40,21 @@ def gradient(
 ) -> Structure:
     """dy/dx for every row of `x`, in inference mode, as NumPy arrays in the structure of `x`.
 
+    Use it to see how a trained model's output moves with each input.
+
     Args:
         model: A built model. It is left unchanged.
         x: Whatever `model.predict` takes.
         target: An index on the last output axis, one index per row, "predicted", "sum", or a
-            function of the output. The default is "sum", or "predicted" under a softmax.
+            function of the output. The default is "sum"; "predicted" under a softmax; and for a
+            causal language model, the next token.
         upstream: Weights for the outputs, shaped like them, in place of `target`.
         output: The name or position of the output, when there are several.
         wrt: The name of one input, or the name or path of an inner layer; "tower:0" is the first
             call of one that runs several times. With a list, the result is a dict by those names.
         logits: Whether to differentiate before the last softmax or sigmoid.
-        preprocess: For a keras-hub task, whether `x` is raw, as `predict` takes it. By default
-            text and integer images are, and token dicts and float images are not.
+        preprocess: For a keras-hub task, whether `x` is raw, as `predict` takes it. By default it
+            is, unless it is a dict of tokens.
         batch_size: Rows per batch; by default as many as keep working memory bounded.
         verbose: "auto" shows a progress bar on long work; 0, 1 and 2 are as in `predict`.
         steps: How many batches to read from a data set or generator.
@@ -99,6 +102,8 @@ def jacobian(
 ) -> Structure:
     """The Jacobian of every row.
 
+    Use it when you need the slope of every output in every input, and not only that of one target.
+
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
@@ -135,13 +140,16 @@ def hessian(
 ) -> Structure:
     """The Hessian of each output of every row.
 
+    Use it to see how slopes change, and which inputs interact.
+
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         target, output, wrt, logits, preprocess: What is differentiated, as in `kgrad.gradient`.
         batch_size, verbose, steps, jit_compile: How the data is read, as in `kgrad.gradient`.
 
     Returns:
-        `(rows, *out, *in, *in)`, in the structure of `x`, twice over.
+        `(rows, *out, *in, *in)`. If `x` is a dict, `result["a"]["b"]` has the derivatives in the
+        inputs "a" and "b".
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x * x)])
@@ -172,6 +180,8 @@ def laplacian(
     jit_compile: str | bool = "auto",
 ) -> Structure:
     """The sum of each output's unmixed second derivatives, for every row.
+
+    Use it for a residual of a differential equation, or as a cheap measure of curvature.
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.
@@ -214,6 +224,8 @@ def jvp(
 ) -> Structure:
     """The change of the output per unit step along `tangent`, for every row.
 
+    Use it to see what one given change of the input does to all outputs, without a whole Jacobian.
+
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         tangent: Shaped like `x`, or like what `wrt` names; one example's worth serves all rows.
@@ -254,6 +266,8 @@ def hvp(
     jit_compile: str | bool = "auto",
 ) -> Structure:
     """Each row's Hessian of the target times `vector`, without forming the Hessian.
+
+    Use it for the curvature along a direction, when the inputs are too many for a Hessian.
 
     Args:
         model, x: A built model, and whatever `model.predict` takes.

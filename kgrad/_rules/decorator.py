@@ -45,8 +45,9 @@ def custom_gradient(
     by attribute path or a list in the order of `variables`. `None` stands for zeros.
 
     The rule may declare two more arguments. `variables` is the layer's float weights in
-    `add_weight` order, then each sublayer's. `outputs` is the outputs with the rule attached, for
-    higher derivatives of a forward pass that autodiff cannot follow.
+    `add_weight` order, then each sublayer's. `outputs` is what the forward pass returned. If
+    autodiff cannot follow that pass, write the rule in terms of `outputs`: a second derivative
+    through it then uses the rule again.
 
     Args:
         function: What to decorate.
@@ -56,7 +57,7 @@ def custom_gradient(
             pass nor the rule, so only what the rule closes over stays in memory.
 
     Returns:
-        A function that returns only the outputs, with the rule attached.
+        A function that returns only the outputs. Their gradient comes from the rule.
 
     Raises:
         ValueError: When a rule returns the wrong structure or shape, or a trainable weight that

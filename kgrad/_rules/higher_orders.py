@@ -50,8 +50,8 @@ def last_order(
     def refuse(*_: list[Tensor]) -> list[Tensor | None]:
         raise NotImplementedError(
             f"The gradient rule of {owner} goes through NumPy, Python or a kernel, so it has no "
-            "derivative itself. For one order more, have it call a function that is decorated with "
-            "`kgrad.custom_gradient` too."
+            "derivative itself. For the next higher derivative, put that call in a function that "
+            "is decorated with `kgrad.custom_gradient` too."
         )
 
     if not uncovered:

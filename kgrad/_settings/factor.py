@@ -80,7 +80,8 @@ def _unless_lent(variable: keras.Variable, layer: keras.Layer) -> keras.Variable
     if native.is_lent(variable):
         raise RuntimeError(
             f"JAX's `fit` holds the {variable.name} of '{layer.name}' between batches, so a change "
-            "now would be lost. In the callback, read `self.model` first: that hands it back."
+            "now would be lost. In the callback, read `self.model` first, which makes `fit` "
+            "give the variables back."
         )
     return variable
 

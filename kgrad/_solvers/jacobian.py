@@ -43,7 +43,7 @@ class OutputJacobian:
         self._parts = attempt(lambda: list(self._by_example(Batching(batch_size, 0))))
         if self._parts is None and len(self._matrix) > _FEW_RESIDUALS:
             warnings.warn(
-                f"The outputs of model '{objective.model.name}' are not each of one row of its "
+                f"An output of model '{objective.model.name}' joins or mixes the rows of its "
                 f"inputs, so every iteration takes {len(self._matrix):,} backward passes. Give "
                 "each set of points an input and an output of its own, or use `method='lbfgs'`.",
                 stacklevel=7,

@@ -51,6 +51,8 @@ def curvature(
 ) -> LinearOperator:
     """The Hessian or Gauss-Newton matrix of the data loss of all rows as one batch.
 
+    Use it with SciPy's solvers, to find how sharp a minimum is or to solve for a Newton step.
+
     Each product goes through the data once, at the weights that the model has then.
 
     Args:

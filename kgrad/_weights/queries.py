@@ -41,6 +41,8 @@ def weight_gradients(
 ) -> dict[str, np.ndarray | None]:
     """Each example's gradient with respect to the weights, in inference mode.
 
+    Use it to compare how examples pull on the weights. It holds a copy of them for each row.
+
     Args:
         model, x: A built model, and whatever `model.predict` takes.
         y: With targets, here or in a data set, each example's own data loss is differentiated.
@@ -106,6 +108,8 @@ def weight_gradient_norms(
 ) -> np.ndarray:
     """The norm of each example's weight gradient, without forming that where it is cheaper.
 
+    Use it to find the examples that would move the model furthest, which are hard or odd.
+
     Args:
         model, x, y, weights, loss, sample_weight, target, output, logits, preprocess: As in
             `kgrad.weight_gradients`.
@@ -149,6 +153,8 @@ def fisher_diagonal(
     jit_compile: str | bool = "auto",
 ) -> dict[str, np.ndarray | None]:
     """The mean square of each example's weight gradient: the empirical Fisher's diagonal.
+
+    Use it to find the weights that matter, before you prune or fine-tune.
 
     Args:
         model, x, y, weights, loss, sample_weight, output, preprocess: As in

@@ -31,6 +31,8 @@ _HALF_TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2}
 class FixedPoint(keras.Layer, Iterates):
     """Returns the `z` for which `z = layer(z, x)`, found from zeros by Anderson acceleration.
 
+    Use it for an equilibrium model, which applies one layer until its state stops changing.
+
     The backward pass solves a second fixed point instead of retracing the solver's steps, so
     training memory does not grow with them.
 
@@ -40,7 +42,7 @@ class FixedPoint(keras.Layer, Iterates):
         tolerance: A row has converged when `|layer(z, x) - z|` is at most this share of `|z|`.
         state_shape: The shape of one example's `z`; that of `x` by default.
         on_failure: For rows that do not converge: "nan" returns NaN, and "warn" the best `z`
-            found. Both warn, where the back end can.
+            found. Both also print a warning, except under TensorFlow's XLA.
 
     Attributes:
         residual: A weight that holds the worst row's residual in the last training batch.

@@ -18,6 +18,8 @@ from kgrad._settings.factor import FactorLayer
 class GradientClip(FactorLayer, Readable):
     """Passes its input on, and clips its gradient.
 
+    Put it where gradients explode, as between the steps of a recurrent cell.
+
     What is clipped is the gradient of the loss as `fit` computes it, so with a mean over the batch
     each example's share is already divided by the batch size.
 

@@ -11,6 +11,8 @@ from kgrad.layers.gradient_scale import GradientScale
 class GradientReversal(GradientScale):
     """Passes its inputs on, and multiplies their gradient by `-factor`.
 
+    Put it before a head, to make the layers below hide what that head looks for.
+
     Args:
         factor: A callback can set `layer.factor = value` during training, with no retrace.
 

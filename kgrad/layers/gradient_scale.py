@@ -17,6 +17,8 @@ from kgrad._settings.factor import FactorLayer
 class GradientScale(FactorLayer, Readable):
     """Passes its inputs on, and multiplies their gradient by `factor`.
 
+    Put it before a head, to weaken or strengthen that head's pull on the layers below.
+
     Args:
         factor: A callback can set `layer.factor = value` during training, with no retrace.
 

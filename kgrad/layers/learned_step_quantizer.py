@@ -21,6 +21,9 @@ _SMALLEST_STEP = 1e-12
 class LearnedStepQuantizer(keras.Layer, Readable):
     """`step * round(clip(x / step, -Q_N, Q_P))`, with a step that is learnt.
 
+    Use it to train a network that will run in a few bits. `Q_N` and `Q_P` are the numbers of levels
+    below and above zero.
+
     The step is 1 until the first training batch sets it to `2 * mean(|x|) / sqrt(Q_P)`. Its
     gradient is scaled by `1 / sqrt(N * Q_P)`, where N entries of one example share it.
 

@@ -37,6 +37,8 @@ from kgrad._structure.tasks import preprocessor_of
 class Overridden(Wrapper, Readable):
     """`model`, with the input gradients of some layers or activations replaced.
 
+    Use it for guided backpropagation, or to train a stock layer with a surrogate gradient.
+
     It shares the weights of `model`, which keep their own gradients. `model` itself is unchanged.
     A rule is `rule(upstream, inputs, outputs)` and returns the gradient of `inputs`, which is the
     layer's positional argument, or a tuple of several. For a ReLU it may also be "guided" or

@@ -35,6 +35,8 @@ _SURROGATES: dict[str, Function] = {
 class StraightThrough(keras.Layer, Readable):
     """Returns exactly `function(x)`, with the gradient of `surrogate(x)`.
 
+    Use it to train through a hard decision, whose own slope is zero.
+
     Args:
         function: "round", "floor", "sign" (-1 or 1, and 1 at zero), "heaviside" (1 above zero),
             "one_hot" (of the largest entry on the last axis), or a function that keeps the shape.

@@ -14,6 +14,8 @@ from kgrad._operators.table import derive
 def gradient(f: TensorFunction, x: Structure, upstream: Structure = None) -> Structure:
     """The gradient of `sum(upstream * f(x))`.
 
+    Use it inside a layer, a loss or a step. The result can be differentiated again.
+
     Args:
         f: A function of one argument, or a model.
         x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
@@ -72,6 +74,8 @@ def value_and_gradient(
 def vjp(f: TensorFunction, x: Structure) -> tuple[Structure, TensorFunction]:
     """`f(x)`, and a function that pulls upstreams back through that one pass.
 
+    Use it to take several gradients of one forward pass.
+
     Args:
         f: A function of one argument, or a model.
         x: A tensor, or a nested structure of them. Integer leaves beside floats get `None`.
@@ -98,6 +102,8 @@ def vjp(f: TensorFunction, x: Structure) -> tuple[Structure, TensorFunction]:
 @native.untraced
 def jvp(f: TensorFunction, x: Structure, tangent: Structure) -> tuple[Structure, Structure]:
     """`f(x)`, and its rate of change as `x` moves along `tangent`.
+
+    Use it for the effect of one direction on all outputs, without a whole Jacobian.
 
     Args:
         f: A function of one argument, or a model.

@@ -64,7 +64,8 @@ def numpy_function(
     def refuse(*_: list[Tensor]) -> list[Tensor | None]:
         raise NotImplementedError(
             f"{name} runs in NumPy, and has no derivative. Give it a rule with "
-            "`kgrad.custom_gradient`; for one order more, have that rule call a decorated function."
+            "`kgrad.custom_gradient`. For a second derivative, any NumPy call in that rule needs "
+            "a rule too."
         )
 
     for trace in running.traces:

@@ -19,12 +19,14 @@ from kgrad._structure.flatness import warn_if_piecewise_linear
 def jacobian(f: TensorFunction, x: Structure) -> Structure:
     """The Jacobian of each example.
 
+    Use it in a layer or a loss that needs the slope of every output in every input.
+
     Args:
         f: A function of one argument, or a model. Its rows must not affect each other.
         x: A tensor with the batch on its first axis, or a nested structure of them.
 
     Returns:
-        `(batch, *out, *in)`. If nested, each leaf of the outputs holds a structure like `x`.
+        `(batch, *out, *in)`. With dicts, `result["y"]["a"]` is that of output "y" in input "a".
 
     Examples:
         >>> ops.convert_to_numpy(kgrad.ops.jacobian(lambda x: x * x, [[1.0, 2.0]])).tolist()
@@ -37,12 +39,14 @@ def jacobian(f: TensorFunction, x: Structure) -> Structure:
 def hessian(f: TensorFunction, x: Structure) -> Structure:
     """The Hessian of each output of each example.
 
+    Use it in a layer or a loss that needs all second derivatives.
+
     Args:
         f: A function of one argument, or a model. Its rows must not affect each other.
         x: A tensor with the batch on its first axis, or a nested structure of them.
 
     Returns:
-        `(batch, *out, *in, *in)`, nested as in `jacobian` and then once more.
+        `(batch, *out, *in, *in)`, nested as in `jacobian`, with one more key for the second input.
 
     Examples:
         >>> product = kgrad.ops.hessian(lambda x: x[:, 0] * x[:, 1], [[1.0, 2.0]])
@@ -62,6 +66,8 @@ def laplacian(
     feature_names: Sequence[str] | None = None,
 ) -> Structure:
     """The sum of each output's unmixed second derivatives.
+
+    Use it in the residual of a differential equation. It is cheaper than a Hessian.
 
     Args:
         f: A function of one argument, or a model. Its rows must not affect each other.
@@ -90,6 +96,8 @@ def divergence(
     feature_names: Sequence[str] | None = None,
 ) -> Tensor:
     """The trace of each example's Jacobian.
+
+    Use it for a vector field, as to keep a flow incompressible.
 
     Args:
         f: A function of one argument, or a model. Its rows must not affect each other.

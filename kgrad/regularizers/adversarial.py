@@ -20,6 +20,8 @@ from kgrad.regularizers.gradient_regularizer import GradientRegularizer, require
 class Adversarial(GradientRegularizer):
     """Each example's own data loss, at the worst point nearby that projected ascent finds.
 
+    Use it to train a model that withstands small, deliberate changes of its input.
+
     The search and the loss run in inference mode, and change no state. The offset that was found
     is a constant to the weight gradient. For text, pass the embedding as `wrt`.
 
@@ -31,8 +33,8 @@ class Adversarial(GradientRegularizer):
         step_size: Their length. By default `epsilon`, or `2.5 * epsilon / steps` if that is less.
             As an attribute, 0 stands for that default.
         norm: "inf" or 2.
-        clip: `(low, high)`, the range that the moved inputs are kept in. One that lies outside it
-            moves no further out.
+        clip: `(low, high)`, the range that the moved inputs are kept in. An input that is already
+            outside it moves no further out.
         random_start: Whether the search starts at a random point within `epsilon`.
         seed: For that point.
         **kwargs: As for `GradientRegularizer`, except `target` and `logits`.

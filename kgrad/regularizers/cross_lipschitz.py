@@ -12,12 +12,14 @@ from kgrad.regularizers._probed import ProbedRegularizer
 class CrossLipschitz(ProbedRegularizer):
     """Pulls the gradients of the K outputs together: `sum_lm |J_l - J_m|^2 / K^2` per example.
 
+    Use it for a classifier whose decisions should withstand small changes of the input.
+
     That equals `(2 / K) |J - mean_k J_k|^2`, so no pair is ever formed. The paper applies it to
     logits: under a softmax head, pass `logits=True`.
 
     Args:
         factor: The penalty's weight.
-        num_probes: Use an unbiased estimate from this many pullbacks, whatever K is.
+        num_probes: Use an unbiased estimate from this many backward passes, in place of K.
         seed: Seeds the probes.
         **kwargs: As for `GradientRegularizer`.
 

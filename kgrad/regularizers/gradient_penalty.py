@@ -16,6 +16,8 @@ from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 class GradientPenalty(GradientRegularizer):
     """`(|dy/dx| - target_norm)^2` per example.
 
+    Use it to keep the slope of a GAN's critic near a given norm.
+
     Args:
         factor: The penalty's weight.
         target_norm: The norm to aim for. Zero gives R1, without its usual half.

@@ -11,9 +11,12 @@ from kgrad.regularizers._probed import ProbedRegularizer
 class JacobianNorm(ProbedRegularizer):
     """Half the squared Frobenius norm of each example's Jacobian.
 
+    Use it to make a model smooth, so that a small change of the input moves its outputs little.
+
     Args:
         factor: The penalty's weight.
-        num_probes: Use an unbiased estimate from this many pullbacks, however many outputs.
+        num_probes: Use an unbiased estimate from this many backward passes, in place of one for
+            each output.
         seed: Seeds the probes.
         **kwargs: As for `GradientRegularizer`.
 

@@ -13,6 +13,8 @@ from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 class LossGradient(GradientRegularizer):
     """The squared norm of the gradient of each example's own data loss.
 
+    Use it to train a model whose loss changes little when its input is slightly disturbed.
+
     The loss is the compiled one, summed over the outputs with their `loss_weights`, or that of
     `output` alone.
 

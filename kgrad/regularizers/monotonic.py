@@ -20,6 +20,8 @@ from kgrad.regularizers.gradient_regularizer import GradientRegularizer
 class Monotonic(GradientRegularizer):
     """The squared slopes of the wrong sign, summed over the given features.
 
+    Use it when the prediction should only rise, or only fall, with a feature.
+
     It acts at the training rows only, and so discourages violations without ruling them out.
 
     Args:

@@ -34,7 +34,7 @@ class MultiTask(ModelTrainer):
               others, 2020).
             - "config" moves at the same angle to all of them (Liu, Chu and Thuerey, 2025).
             - A function gives the tasks' weights, `(tasks,)`, from their Gram matrix.
-            - "norm" weights each whole task by a moving average of the mean norm over its own
+            - "norm" weights each whole task so that all have about the same gradient norm
               (after Wang, Teng and Perdikaris, 2021).
         seed: For the random order in which "pcgrad" goes through the tasks.
         **kwargs: As for `ModelTrainer`.

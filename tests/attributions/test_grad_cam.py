@@ -168,5 +168,5 @@ def test_a_map_that_does_not_follow_the_input_is_refused():
     stack = [layers.Flatten(), layers.Dense(24), layers.Reshape((4, 6, 1)), layers.Conv2D(2, 1)]
     model = keras.Sequential([keras.Input((4, 6, 3)), *stack, layers.Flatten(), layers.Dense(2)])
     model.layers[1].kernel.assign(np.ones((72, 24)))
-    with pytest.raises(ValueError, match="not seen to follow"):
+    with pytest.raises(ValueError, match="cannot tell how that map lies"):
         kgrad.grad_cam(model, IMAGES)

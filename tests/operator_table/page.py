@@ -58,7 +58,8 @@ The versions are {versions}, on a CPU.
 
 In float32, differences cannot always settle the second or third order. A case is "not in this mode"
 if Keras cannot compute even its value there. For a file, "another error" is one of its converter or
-runtime, which `kgrad.export` turns into a refusal.
+runtime, which `kgrad.export` turns into a refusal. In eager TensorFlow it is a convolution with
+channels first, whose gradient TensorFlow refuses on a CPU without oneDNN.
 
 The cases of NaN are refusals that depend on the values; see [Limits](#limits).
 

@@ -25,6 +25,7 @@ PUBLIC |= {f"ops.{name}": getattr(kgrad.ops, name) for name in kgrad.ops.__all__
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 # What a tutorial's text says of numbers that vary, in terms of its own variables.
 CLAIMS = {
+    "first-model": "history['loss'][-1] < 0.65 and 0 < history['jacobian_norm'][-1] < 0.2",
     "own-gradient": "accuracy > 0.85",
     "explain": "{'bmi', 's5'} <= set(list(table.to_dict())[:4]) and abs(shares.delta).max() < 0.02",
     "training": "steady < plain / 2 and accuracies['teacher'] > 0.9",
@@ -88,4 +89,8 @@ def test_the_gallery_has_every_example():
     gallery = (ROOT / "docs" / "examples.md").read_text()
     scripts = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("examples/**/*.py")}
     unlisted = {name for name in scripts if f"(../{name})" not in gallery}
-    assert unlisted == {"examples/__init__.py", "examples/common.py"}
+    assert unlisted == {
+        "examples/__init__.py",
+        "examples/common.py",
+        "examples/pretrained/language.py",
+    }
