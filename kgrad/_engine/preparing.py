@@ -47,7 +47,8 @@ def read_data(
     require_built(model)
     preprocess = setting_for(question.model, question.selection.preprocess)
     if question.loss is None:
-        model = for_prompts(model, question.selection.target.kind, lambda: _head_of(model))
+        kind = "function" if question.has_upstream else question.selection.target.kind
+        model = for_prompts(model, kind, lambda: _head_of(model))
     targets = None if question.loss is None else (y, sample_weight)
     source = Source(model, x, batching.steps, preprocess, targets, batching.has_steps)
     analysis = analyse_data(source.model, source.first, batching.batch_size)

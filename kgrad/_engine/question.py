@@ -55,3 +55,5 @@ class Question(NamedTuple):
     of_all_rows: bool = False
     #: Whether the derivative is in the weights, so that the input need not have one.
     of_weights: bool = False
+    #: Whether weights for the whole output take the place of the target.
+    has_upstream: bool = False

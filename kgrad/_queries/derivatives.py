@@ -80,7 +80,7 @@ def gradient(
         )
     selection = Selection.of(target, output, wrt, logits, preprocess, per_row=True)
     question = Question(model, selection, Batching.of(batch_size, verbose, steps, jit_compile))
-    query = prepare(question, x)
+    query = prepare(question._replace(has_upstream=upstream is not None), x)
     if upstream is None:
         return _over_data(query, "gradient")
     return _over_data(query, "gradient", query.per_row("upstream", upstream, like_output=True))

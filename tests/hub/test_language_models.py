@@ -7,7 +7,12 @@ from keras import ops
 
 import kgrad
 from tests.helpers.assertions import close, to_numpy
-from tests.helpers.autodiff import native_gradient, native_integrated_gradients
+from tests.helpers.autodiff import (
+    native_gradient,
+    native_integrated_gradients,
+    native_weight_gradients,
+    plain_attention,
+)
 from tests.helpers.data import dataset, normal
 
 hub = pytest.importorskip("keras_hub", exc_type=ImportError)
@@ -155,3 +160,25 @@ def test_a_sum_leaves_padding_out_and_a_function_gets_all_positions():
     assert not together[1, 2:].any()
     from_text = kgrad.integrated_gradients(task, TEXTS, baseline_input="c")
     close(from_text.values[1], 0)
+
+
+def test_an_upstream_weights_all_positions():
+    task, wrt, upstream = gpt2(), "token_embedding:0", normal(1, 2, len(LETTERS))
+    expected = kgrad.gradient(task, ["c"], wrt=wrt, target=lambda y: ops.multiply(y, upstream))
+    close(kgrad.gradient(task, ["c"], wrt=wrt, upstream=upstream), expected)
+
+
+def test_the_next_token_behind_wrappers_in_a_stream_and_in_the_weights():
+    task = gpt2()
+    expected = kgrad.smoothgrad(task, TEXTS, samples=1, noise=0)
+    same = kgrad.Overridden(task, by_layer={"layer_norm": lambda up, x, y: 0 * up})
+    for model, x in [(kgrad.ChunkedHead(task), TEXTS), (task, iter([TEXTS[:2], TEXTS[2:]]))]:
+        found = kgrad.smoothgrad(model, x, samples=1, noise=0)
+        close(found.values, expected.values)
+        assert found.next_tokens == expected.next_tokens
+    assert not kgrad.smoothgrad(same, TEXTS, samples=1, noise=0).values.any()
+
+    x = {"token_ids": np.array([[7, 3]]), "padding_mask": np.ones((1, 2), bool)}
+    with plain_attention():
+        slopes = native_weight_gradients(task, lambda: ops.max(task(x)[0, -1]))
+    close([each[1] for each in kgrad.weight_gradients(task, TEXTS).values()], slopes, atol=1e-4)
