@@ -61,7 +61,7 @@ class NextToken(Prompted):
 
     def __init__(self, task: keras.Layer, head: keras.Layer | None) -> None:
         super().__init__(task)
-        vars(self)["_head"] = head  # It is among the task's layers already.
+        self.__dict__["_head"] = head  # It is among the task's layers already.
 
     def call(self, inputs: Structure, training: bool | None = None) -> Tensor:
         is_real = ops.cast(ops.cast(inputs["padding_mask"], "bool"), "int32")
@@ -82,7 +82,7 @@ def for_prompts(model: keras.Layer, target_kind: str, head: Callable[[], Any]) -
     """What a query with this kind of target differentiates. `head()` gives the logits, if known."""
     if not is_causal(model):
         return model
-    kind = {"function": Prompted, "sum": WithoutPadding}.get(target_kind, NextToken)
+    kind: Any = {"function": Prompted, "sum": WithoutPadding}.get(target_kind, NextToken)
     kept = attachments(model)  # What is compiled from this layer is found again through it.
     if kind not in kept:
         kept[kind] = NextToken(model, head()) if kind is NextToken else kind(model)

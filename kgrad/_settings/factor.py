@@ -63,7 +63,7 @@ class Setting:
 
     def __set__(self, layer: FactorLayer, value: Any) -> None:
         number = require_number(self._name, value, minimum=0)
-        settings = vars(layer).setdefault(_SETTINGS, {})
+        settings = layer.__dict__.setdefault(_SETTINGS, {})
         if self._name in settings:
             self.__get__(layer, type(layer)).assign(number)
             return

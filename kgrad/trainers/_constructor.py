@@ -37,9 +37,9 @@ def noting_attributes(method: Callable[..., None]) -> Callable[..., None]:
 def make_functional(model: keras.Model, inputs: Any, outputs: Any) -> None:
     """Give `model` a class that is Functional too. Keras would make all trainers so."""
     model._trainer_state.graph = inputs, outputs
-    functional = type(keras.Model(inputs, outputs))
-    if not isinstance(model, functional):
-        object.__setattr__(model, "__class__", _with_base(type(model), functional))
+    bases: tuple[Any, Any] = type(model), type(keras.Model(inputs, outputs))
+    if not issubclass(*bases):
+        object.__setattr__(model, "__class__", _with_base(*bases))
 
 
 @functools.cache

@@ -80,7 +80,7 @@ class ChunkedHead(ModelTrainer):
                     "perplexity is the exponential of the loss."
                 )
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
-        vars(self)["_has_metrics"] = any(tree.flatten([metrics, weighted_metrics]))
+        self._has_metrics = any(tree.flatten([metrics, weighted_metrics]))
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config), auto_scale_loss=False)
@@ -115,7 +115,9 @@ class ChunkedHead(ModelTrainer):
         right = int(ignored == 0)
         stand_ins = ops.where(is_ignored, ignored or 0, right)
         certain = ops.one_hot(ops.full_like(stand_ins, right), 2, dtype="float32")
-        weights = _loss_weights(self, stand_ins, certain, mask, sample_weight, settings)
+        weights = _loss_weights(
+            compiled_loss(self), stand_ins, certain, mask, sample_weight, settings
+        )
         no_loss = with_mask(1e4 * certain if settings["from_logits"] else certain, mask)
         added = self.compute_loss(x, stand_ins, no_loss, sample_weight, training=training)
 
@@ -196,7 +198,7 @@ def _name_of(value: Any) -> str:
 def _settings_of(loss: Any) -> dict[str, Any]:
     """Those of the compiled loss, which must be a plain sparse categorical cross-entropy."""
     leaves = tree.flatten(loss)
-    single = keras.losses.get(leaves[0]) if len(leaves) == 1 else None
+    single: Any = keras.losses.get(leaves[0]) if len(leaves) == 1 else None
     if single is keras.losses.sparse_categorical_crossentropy:
         return {"from_logits": False}
     if stock_name(single) == "SparseCategoricalCrossentropy":
@@ -224,7 +226,7 @@ def _labels_for(head: Projection, y: Structure) -> Tensor:
 
 
 def _loss_weights(
-    model: keras.Model,
+    compiled: Any,
     labels: Tensor,
     certain: Tensor,
     mask: Tensor | None,
@@ -235,7 +237,7 @@ def _loss_weights(
 
     def loss(logits: Tensor) -> Tensor:
         y_pred = logits * 1 if settings["from_logits"] else ops.softmax(logits)
-        return compiled_loss(model)(labels, with_mask(y_pred, mask), sample_weight)
+        return compiled(labels, with_mask(y_pred, mask), sample_weight)
 
     # At equal logits, the slope in the right one is minus a half.
     return ops.stop_gradient(-2 * ops.sum(certain * gradient(loss, 0 * certain), -1))

@@ -89,7 +89,7 @@ def _in_function(_: Tensor, function: Any, __: Any, args: Any, kwargs: Any) -> A
 @functools.cache
 def _eager_class() -> type:
     with tf.init_scope():
-        return type(tf.constant(0)).__base__
+        return type(tf.constant(0)).__bases__[0]
 
 
 @contextlib.contextmanager

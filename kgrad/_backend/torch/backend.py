@@ -114,7 +114,7 @@ class TorchBackend(Backend):
             return torch.vmap(fn)([tensor[:, None] for tensor in tensors])
 
     def scan(self, step: ScanStep, carry: Tensors, stacked: Tensors) -> tuple[Tensors, Tensors]:
-        count, results = len(next(iter(stacked.values()))), {}
+        count, results = len(next(iter(stacked.values()))), Tensors()
         for at in range(count):
             carry, found = step(carry, {name: each[at] for name, each in stacked.items()})
             # A list of small results would pin the heap between the steps' large tensors.
