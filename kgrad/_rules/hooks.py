@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops, tree
 
-from kgrad._backend import NAME, Tensor
+from kgrad._backend import NAME, Tensor, native
 from kgrad._backend.keras_internals import LOGITS
 from kgrad._backend.keras_scopes import Scope
 from kgrad._core.linearization import Linearization
@@ -111,10 +111,12 @@ class LayerHook(Hook):
 
         # The gradients of weights and keyword arguments depend on the inputs. If they may be
         # differentiated in turn, that dependence is added to them, as a term whose value is zero.
-        traces, keywords = running.traces, call.keywords
+        traces, keywords, is_kgrads_pass = running.traces, call.keywords, bool(running.traces)
         weights = [pair for pair in state if pair[0].trainable and is_float(pair[0])]
-        weights = weights if any(trace.of_weights for trace in traces) else []
-        positions = float_positions(keywords) if sum(t.orders for t in traces) > 1 else []
+        positions = float_positions(keywords)
+        if is_kgrads_pass:
+            weights = weights if any(trace.of_weights for trace in traces) else []
+            positions = positions if sum(trace.orders for trace in traces) > 1 else []
         others = [value for _, value in weights] + [tree.flatten(keywords)[at] for at in positions]
 
         def again(values: list[Tensor]) -> tuple[Structure, None]:
@@ -124,7 +126,16 @@ class LayerHook(Hook):
                     *args, **replace_leaves(keywords, positions, values[len(weights) :])
                 ), None
 
+        def refuse(*_: list[Tensor]) -> list[Tensor | None]:
+            raise NotImplementedError(
+                f"The gradient in the weights or keyword arguments of {self._owner} cannot be "
+                "differentiated again by the framework's own autodiff. Take it with "
+                "`kgrad.ops.value_and_weight_gradient` or `kgrad.ops.gradient`."
+            )
+
         def of_others(upstream: Structure) -> list[Tensor]:
+            if not is_kgrads_pass:  # The term would slow each plain `fit`, so a refusal stands in.
+                return native.attach(floats_of(args), list(map(ops.zeros_like, others)), refuse)
             linearized = Linearization(again, list(map(stopped, others)))
             gradients = linearized.plain_pull(list(map(stopped, floats_of(upstream))))
             return [gradient - ops.stop_gradient(gradient) for gradient in gradients]

@@ -326,3 +326,18 @@ def test_under_minimize_a_rule_reads_the_weights_that_are_tried():
         kgrad.minimize(each, ONE, 4 * ONE, max_iterations=3, verbose=0)
         found.append(net.get_weights())
     close(*found)
+
+
+def test_the_frameworks_own_second_derivative_is_right_in_the_input_and_refused_in_the_weights():
+    dense = layers.Dense(1, "tanh", use_bias=False)
+    net = keras.Sequential([keras.Input((2,)), dense])
+    model = kgrad.Overridden(net, by_layer={dense.name: lambda up, x, y: up * x})
+    x, kernel = normal(3, 2), dense.kernel.numpy()
+
+    def slope_in_weights(x):
+        return native_gradient(lambda w: model.stateless_call([w], [], x)[0], kernel)
+
+    close(slope_in_weights(x), x.T @ (1 - np.tanh(x @ kernel) ** 2))
+    close(native_gradient(lambda x: native_gradient(model, x), x), 1)
+    with pytest.raises(NotImplementedError, match="value_and_weight_gradient"):
+        native_gradient(slope_in_weights, x)
