@@ -42,7 +42,8 @@ class SharpnessAware(ModelTrainer):
     ) -> None:
         super().__init__(model, **kwargs)
         # It is set past Keras's tracking, so that the trainer's weights stay those of the model.
-        self.__dict__["_rho"] = keras.Variable(0.0, dtype="float32", trainable=False, name="rho")
+        untracked: Any = vars(self)
+        untracked["_rho"] = keras.Variable(0.0, dtype="float32", trainable=False, name="rho")
         self.rho, self.adaptive = rho, adaptive
 
     @property

@@ -51,6 +51,7 @@ NEW_DEFAULTS = {
     ("kgrad.integrated_gradients", "baseline"): "None",
     ("kgrad.integrated_gradients", "steps"): "None",
     ("kgrad.FixedPoint.__init__", "on_failure"): "'nan'",
+    ("kgrad.layers.FixedPoint.__init__", "on_failure"): "'nan'",
 }
 
 
