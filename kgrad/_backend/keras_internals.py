@@ -236,6 +236,12 @@ def backend_ops(name: str) -> Any:
     return getattr(getattr(backend, "ops", backend), name)  # Keras 3.16 moved them.
 
 
+def home_of_convert_to_numpy() -> Any:
+    """The module in which `keras.ops.convert_to_numpy` looks up this back end's function."""
+    backend = private(keras.ops.sin.__module__, "backend", "follow NumPy")
+    return backend.ops.core if hasattr(backend, "ops") else backend
+
+
 class GraphCall(NamedTuple):
     """One call of a layer or an op in a Functional graph."""
 

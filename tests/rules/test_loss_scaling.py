@@ -11,7 +11,8 @@ from tests.helpers.data import normal
 from tests.helpers.runtime import MODES
 from tests.helpers.trainers import Plain
 
-X, Y = normal(5, 3), 3 * normal(5, 2, seed=1)
+# Larger inputs would overflow at the first scale, and that step would be skipped.
+X, Y = normal(5, 3) / 3, 3 * normal(5, 2, seed=1)
 
 
 @kgrad.custom_gradient(linear=False)
@@ -35,9 +36,10 @@ def assert_two_steps(name, wrap=lambda net: net, optimizer=keras.optimizers.SGD,
     kernel, model = net.get_weights()[0], wrap(net)
     model.compile(optimizer(0.1), "mse", **mode)
     model.fit(X, Y, epochs=2, shuffle=False, verbose=0)
+    assert getattr(model.optimizer, "inner_optimizer", model.optimizer).iterations.numpy() == 2
     for _ in range(2):
         kernel = kernel - 0.1 * X.T @ rule(2 * (X @ kernel - Y) / Y.size)
-    close(net.get_weights()[0], kernel, atol=3e-3)
+    close(net.get_weights()[0], kernel, atol=1e-3)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kgrad._backend.interface import Flat, Tensor
-from kgrad._backend.keras_internals import backend_ops
+from kgrad._backend.keras_internals import home_of_convert_to_numpy
 from kgrad._backend.patches import Patches, Table
 from kgrad._backend.private_names import private
 from kgrad._backend.shared_setting import replaced, shared
@@ -110,7 +110,7 @@ def _numpy_hooks() -> Iterator[None]:
 
 def _table() -> Table:
     methods = ((_eager_class(), name) for name in ("numpy", "__float__"))
-    return dict.fromkeys((*methods, (backend_ops("core"), "convert_to_numpy")), _read)
+    return dict.fromkeys((*methods, (home_of_convert_to_numpy(), "convert_to_numpy")), _read)
 
 
 _reading = Patches(_table)
