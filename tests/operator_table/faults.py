@@ -72,7 +72,7 @@ FAULTS = [
         "`affine_transform` and the layers that warp",
         1,
         "the inverse warp for the image, and 0 for the transform",
-        r"ops.image.affine_transform; layers.RandomRotation",
+        r"ops.image.affine_transform(?!.*channels_first); layers.RandomRotation",
     ),
     Fault(TENSORFLOW, "`resize` by area", 1, "lacks it", r"ops.image.resize\(interpolation='area'"),
     Fault(

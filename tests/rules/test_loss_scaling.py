@@ -8,7 +8,7 @@ from keras import layers, ops
 import kgrad
 from tests.helpers.assertions import close
 from tests.helpers.data import normal
-from tests.helpers.runtime import MODES
+from tests.helpers.runtime import BACKEND, MODES
 from tests.helpers.trainers import Plain
 
 # Larger inputs would overflow at the first scale, and that step would be skipped.
@@ -75,12 +75,15 @@ def test_inside_a_recurrent_cell():
             y = squashed(super().call(sequence, states)[0])
             return y, [y]
 
-    def stepped(policy):
+    def stepped(policy, unroll=False):
         keras.config.set_dtype_policy(policy)
         keras.utils.set_random_seed(0)
-        net = keras.Sequential([keras.Input((3, 1)), layers.RNN(Cell(2))])
+        net = keras.Sequential([keras.Input((3, 1)), layers.RNN(Cell(2), unroll=unroll)])
         net.compile(keras.optimizers.SGD(0.5), "mse")
         net.train_on_batch(X[..., None], Y / 4)
         return net.get_weights()
 
-    close(stepped("mixed_float16"), stepped("float32"), atol=3e-3)
+    if BACKEND == "jax":
+        with pytest.raises(NotImplementedError, match="`unroll=True`"):
+            stepped("mixed_float16")
+    close(stepped("mixed_float16", unroll=BACKEND == "jax"), stepped("float32"), atol=3e-3)

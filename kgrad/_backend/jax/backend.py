@@ -130,7 +130,7 @@ class JaxBackend(Backend):
 
         def backward(saved: Any, upstreams: list[Tensor]) -> Any:
             attached, consts = saved
-            upstreams = [*upstreams, *(jnp.float32(1 if f() is None else f()) for f in lates)]
+            upstreams = [*upstreams, *(self._late_value(late) for late in lates)]
             # JAX's complex gradients are the conjugates of the other frameworks'.
             gradients = jax.core.eval_jaxpr(jaxpr, consts, *map(jnp.conj, upstreams), *attached)
             found = map(jnp.conj, gradients)
@@ -140,6 +140,21 @@ class JaxBackend(Backend):
         identity.defvjp(forward, backward)
         vars(identity)["follows_itself"] = True
         return identity(primals, jax.lax.stop_gradient(outputs), list(closed.consts))
+
+    def _late_value(self, late: Callable[[], Tensor | None]) -> Tensor:
+        """JAX cannot pass a traced value into the backward pass of a loop or a branch."""
+        value, frame = late(), getattr(self.current_trace(), "frame", None)
+        inside = getattr(getattr(frame, "debug_info", None), "traced_for", "")
+        if self.is_traced(value) and any(
+            word in inside for word in ("scan", "loop", "cond", "switch")
+        ):
+            raise NotImplementedError(
+                "On JAX, a rule that is not linear, such as `GradientClip`, cannot see a changing "
+                "loss scale from inside a recurrent layer, a loop or a branch. Use "
+                "'mixed_bfloat16', give the recurrent layer `unroll=True`, or compile with "
+                "`auto_scale_loss=False`."
+            )
+        return jnp.float32(1 if value is None else value)
 
     def map_range(self, fn: Callable[[Tensor], Tensor], count: int, chunk: int) -> Tensor:
         indices = jnp.arange(count)
