@@ -63,7 +63,8 @@ from kgrad.trainers._step import (
 from kgrad.trainers._variables import watching
 
 TRAINING, EVALUATION = "training_step", "evaluation_step"
-_OF_TEXT = re.compile(r"\bstr|<U\d|object|JAX (array )?type|Unrecognized data")
+#: The words in which Keras and the frameworks say that they cannot make a tensor of text.
+_OF_TEXT = re.compile(r"\bstr|<U\d|object|JAX (array )?type|abstract array|Unrecognized data")
 _FUNCTIONS = {TRAINING: TRAIN, EVALUATION: TEST}
 _PHASES = {TRAIN: TRAINING, TEST: EVALUATION}
 
