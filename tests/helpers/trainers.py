@@ -135,3 +135,11 @@ def averaging():
     optimizers = {"net": keras.optimizers.SGD(0.1, clipnorm=0.5), "other": "adam"}
     model.compile(optimizers, "mse")
     return model
+
+
+def chunked(wrap):
+    """A compiled classifier of `X`, and its labels."""
+    model = wrap(mlp(outputs=5))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.3, 0.9), loss, metrics=["accuracy"])
+    return model, np.arange(len(X)) % 5

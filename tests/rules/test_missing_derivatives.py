@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scipy.special
 from keras import layers, ops
+from scipy import ndimage
 
 import kgrad
 from tests.helpers.assertions import close, to_numpy
@@ -251,11 +252,27 @@ def test_an_op_whose_gradient_tensorflow_leaves_out():
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Only its eager tensors pass as arrays")
 @pytest.mark.parametrize(
     "leave",
-    [np.sin, lambda x: np.clip(x, -9, 9), lambda x: x.numpy() ** 2, ops.convert_to_numpy],
-    ids=["ufunc", "function", "method", "op"],
+    [
+        np.sin,
+        lambda x: np.clip(x, -9, 9),
+        lambda x: x.numpy() ** 2,
+        ops.convert_to_numpy,
+        lambda x: np.asarray(x) ** 2,
+        lambda x: np.array(list(x)),
+        lambda x: ndimage.gaussian_filter(x, 1),
+    ],
+    ids=["ufunc", "function", "method", "op", "conversion", "list", "scipy"],
 )
 def test_numpy_on_an_eager_tensor_is_refused_unless_it_is_stopped_or_unused(leave):
     with pytest.raises(ValueError, match="NumPy"):
         kgrad.ops.gradient(lambda x: x * x + leave(x), X)
     close(kgrad.ops.gradient(lambda x: x * x + leave(ops.stop_gradient(x)), X), 2 * X)
     close(kgrad.ops.gradient(lambda x: (leave(x), x * x)[1], X), 2 * X)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only there is NumPy watched")
+def test_a_compiler_still_knows_numpys_functions_while_they_are_watched():
+    known, found = {np.asarray: "asarray"}, []
+    kgrad.ops.gradient(lambda x: (found.append(known[np.asarray]), x * x)[1], X)
+    assert found == ["asarray"]
+    assert np.asarray is next(iter(known))

@@ -11,7 +11,7 @@ from tests.helpers.assertions import close, state_of
 from tests.helpers.devices import run_two_workers, two_devices
 from tests.helpers.models import mlp
 from tests.helpers.runtime import BACKEND, ROOT
-from tests.helpers.trainers import QUIET, Plain, X, Y, averaging
+from tests.helpers.trainers import QUIET, Plain, X, Y, averaging, chunked
 
 # torch has no way to split one CPU into devices within a process.
 in_one_process = pytest.mark.skipif(BACKEND == "torch", reason="needs logical devices")
@@ -52,8 +52,8 @@ def test_two_processes():
     outputs = run_two_workers(ROOT / "tests" / "trainers" / "torch_worker.py")
     first, second = map(json.loads, outputs)
     assert first == second
-    model = averaging()
-    close(first, [model.fit(X, Y, epochs=2, **QUIET).history, state_of(model)])
+    for found, (model, y) in zip(first, [(averaging(), Y), chunked(lambda net: net)], strict=True):
+        close(found, [model.fit(X, y, epochs=2, **QUIET).history, state_of(model)])
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="Its devices have a process each")

@@ -86,6 +86,25 @@ def _in_function(_: Tensor, function: Any, __: Any, args: Any, kwargs: Any) -> A
     return _noted(tf.nest.flatten([args, kwargs]), result) if is_array else result
 
 
+class _Conversion:
+    """One of NumPy's ways to make an array. These read a tensor's memory, and call no hook."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._original = original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        array = self._original(*args, **kwargs)
+        return array if _thread.reads is None else _noted(tf.nest.flatten(args[:1]), array)
+
+    # Numba and its like look NumPy's functions up in a dict, where this must find the original.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
 @functools.cache
 def _eager_class() -> type:
     with tf.init_scope():
@@ -95,17 +114,14 @@ def _eager_class() -> type:
 @contextlib.contextmanager
 def _numpy_hooks() -> Iterator[None]:
     """NumPy reads a tensor's memory without calling any of its methods, unless it has these."""
-    kind, hooks = (
-        _eager_class(),
-        {"__array_wrap__": _after_ufunc, "__array_function__": _in_function},
-    )
-    for name, hook in hooks.items():
-        setattr(kind, name, hook)
-    try:
+    hooks = {"__array_wrap__": _after_ufunc, "__array_function__": _in_function}
+    with contextlib.ExitStack() as stack:
+        for name, hook in hooks.items():
+            setattr(_eager_class(), name, hook)
+            stack.callback(delattr, _eager_class(), name)
+        for name in ("array", "asarray", "asanyarray", "ascontiguousarray"):
+            stack.enter_context(replaced(np, name, _Conversion(getattr(np, name))))
         yield
-    finally:
-        for name in hooks:
-            delattr(kind, name)
 
 
 def _table() -> Table:
