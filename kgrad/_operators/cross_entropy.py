@@ -128,13 +128,18 @@ def checked_labels(labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 def _in_chunks(step: ScanStep, start: Tensors, rows: Tensors, size: int) -> tuple[Tensors, Tensors]:
     """Fold `step` over chunks of at most `size` rows, some of which may be rows of zeros."""
     total = ops.shape(rows["labels"])[0]
-    most = max if isinstance(total, int) else ops.maximum
-    count = most((total + size - 1) // size, 1)
-    size = most((total + count - 1) // count, 1)
+    if isinstance(total, int) or ops.is_tensor(total):
+        most = max if isinstance(total, int) else ops.maximum
+        count = most((total + size - 1) // size, 1)
+        size = most((total + count - 1) // count, 1)
+        padding = size * count - total
+    else:
+        # JAX has a symbol for the number of rows, and must be able to prove that the sizes fit.
+        count, padding = total // size + 1, size - total % size
 
     # A chunk takes every `count`-th row, so that it has rows of each device that shares the batch.
     def split(tensor: Tensor) -> Tensor:
-        padded = ops.pad(tensor, ((0, size * count - total), (0, 0)))
+        padded = ops.pad(tensor, ((0, padding), (0, 0)))
         return ops.swapaxes(ops.reshape(padded, (size, count, tensor.shape[1])), 0, 1)
 
     def join(tensor: Tensor) -> Tensor:

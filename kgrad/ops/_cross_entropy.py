@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 from keras import ops
 
 from kgrad._backend import Tensor, native
@@ -49,6 +50,11 @@ def linear_cross_entropy(
         >>> ops.convert_to_numpy(ops.exp(loss)).round(3)
         array([8., 8.], dtype=float32)
     """
+    if any(map(keras.backend.is_keras_tensor, (inputs, kernel, labels, bias))):
+        raise TypeError(
+            "`linear_cross_entropy` was given a symbolic tensor. In a Functional model, call it "
+            "inside the `call` of a layer that holds the kernel."
+        )
     cap = None if soft_cap is None else require_number("soft_cap", soft_cap, positive=True)
     size = optional_count("chunk_size", chunk_size)
     given = [as_tensor(each) for each in (inputs, kernel, bias) if each is not None]

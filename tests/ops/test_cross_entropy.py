@@ -101,3 +101,49 @@ def test_mistakes():
     for options in ({"soft_cap": 0}, {"chunk_size": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):
             kgrad.ops.linear_cross_entropy(X, KERNEL, LABELS, **options)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Endpoint(keras.Layer):
+    """A last layer that takes the labels too, and adds its loss."""
+
+    def build(self, hidden_shape):
+        self.kernel = self.add_weight((4, 7), keras.initializers.Constant(KERNEL))
+
+    def call(self, hidden, labels):
+        losses = kgrad.ops.linear_cross_entropy(hidden, self.kernel, labels, chunk_size=5)
+        self.add_loss(ops.sum(losses))
+        return losses
+
+
+def with_endpoint(length):
+    inputs = [keras.Input((length, 4)), keras.Input((length,), dtype="int32")]
+    return keras.Model(inputs, Endpoint()(*inputs))
+
+
+@pytest.mark.parametrize("length", [5, None])
+def test_in_a_layer_of_a_functional_model(length):
+    model = with_endpoint(length)
+    losses, (of_x, of_kernel, _) = closed_form(X, KERNEL, 0 * BIAS, LABELS, np.ones((3, 5)))
+    close(model.predict([X, LABELS], verbose=0), losses)
+    close(kgrad.gradient(model, [X, LABELS], target="sum", wrt=model.inputs[0].name), of_x)
+    model.compile(keras.optimizers.SGD(0.1))
+    model.fit([X, LABELS], verbose=0)
+    close(model.get_weights(), [KERNEL - 0.1 * of_kernel])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND == "torch", reason="It writes no SavedModel without a further package")
+def test_an_exported_file_takes_any_number_of_rows(tmp_path):
+    import tensorflow as tf
+
+    with_endpoint(4).export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    for rows in ([0], [0, 1, 2], [0, 1, 2, 1, 0]):
+        x, labels = X[rows, :4], LABELS[rows, :4].astype("int32")
+        close(loaded.serve([x, labels]).numpy(), closed_form(x, KERNEL, 0 * BIAS, labels, 1)[0])
+
+
+def test_symbolic_tensors_are_refused():
+    with pytest.raises(TypeError, match="inside the `call` of a layer"):
+        kgrad.ops.linear_cross_entropy(keras.Input((4,)), KERNEL, keras.Input((), dtype="int32"))
