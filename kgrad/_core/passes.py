@@ -40,8 +40,6 @@ class Trace:
     #: Whether `half` is to be set once a float16 layer runs.
     finds_half: bool = False
     has_rules: bool = False
-    #: Whether a rule is from outside kgrad, so that nothing is known of it.
-    has_foreign_rules: bool = False
     has_derivatives: bool = False
     calls_host: bool = False
     nonlinear_rules: list[str] = dataclasses.field(default_factory=list)

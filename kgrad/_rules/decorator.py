@@ -204,6 +204,5 @@ def _announce(call: Call, linear: bool) -> None:
     """Record the rule in the open traces."""
     for trace in running.traces:
         trace.has_rules = True
-        trace.has_foreign_rules |= call.is_foreign
         if not linear:
             trace.nonlinear_rules.append(call.owner)
