@@ -18,6 +18,10 @@ class _Open(threading.local):
     #: The innermost of kgrad's scopes on this thread.
     scope: "Scope | None" = None
 
+    def __init__(self) -> None:
+        #: Entering it shows which scope is open. It is kept, since a step asks dozens of times.
+        self.probe = keras.StatelessScope(initialize_variables=False)
+
 
 _open = _Open()
 
@@ -139,8 +143,9 @@ class Scope(keras.StatelessScope):
 
 def innermost_scope() -> Any:
     """The innermost stateless scope, which need not be kgrad's, or `None`."""
-    with keras.StatelessScope(initialize_variables=False) as probe:
-        return probe.original_scope
+    with _open.probe as probe:
+        pass
+    return vars(probe).pop("original_scope")  # The probe must not keep that scope's values alive.
 
 
 def _open_scopes() -> Iterator[Any]:

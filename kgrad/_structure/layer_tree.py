@@ -60,7 +60,12 @@ def layer_sites(layer: keras.Layer, prefix: str = "", loop: Any = None) -> Itera
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    return [layer, *(site.layer for site in layer_sites(layer))]
+    """The layer, and those of its `layer_sites`. Each step of a trainer asks, so it names none."""
+    found = [layer]
+    for child in direct_sublayers(layer):
+        if not isinstance(child, keras.layers.InputLayer):
+            found += all_layers(child)
+    return found
 
 
 def weight_paths(layer: keras.Layer) -> dict[int, str]:

@@ -6,6 +6,7 @@ calls are inside the model's own, so each one counts.
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -40,8 +41,7 @@ _running = _Running()
 @contextlib.contextmanager
 def keeping_terms(model: keras.Model, layers: list[keras.Layer]) -> Iterator[None]:
     """A context for the function of one gradient. `layers` are all those of the model."""
-    with Scope():  # A scope's own patch does not call the original, so it must be the inner one.
-        _noting.install()
+    _install()
     with replaced(_running, "earlier", _Earlier(model, set(map(id, layers)))):
         yield
 
@@ -68,3 +68,9 @@ def _clear(original: Any, layer: keras.Layer) -> None:
 
 
 _noting = LastingPatches({(keras.Layer, "_clear_losses"): _clear}, when=lambda: _running.earlier)
+
+
+@functools.cache
+def _install() -> None:
+    with Scope():  # A scope's own patch does not call the original, so it must be the inner one.
+        _noting.install()

@@ -101,7 +101,7 @@ def _lends() -> bool:
 
 def _value(original: Any, variable: keras.Variable) -> Tensor:
     value = original(variable)
-    if _watched.uses is None or value is not stored_value(variable) or not _lends():
+    if _watched.uses is None or not _lends() or value is not stored_value(variable):
         return value
     _watched.uses.lent.add(id(variable))
     return steps.lend(value)
