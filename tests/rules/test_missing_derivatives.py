@@ -276,3 +276,7 @@ def test_a_compiler_still_knows_numpys_functions_while_they_are_watched():
     kgrad.ops.gradient(lambda x: (found.append(known[np.asarray]), x * x)[1], X)
     assert found == ["asarray"]
     assert np.asarray is next(iter(known))
+
+
+def test_numpy_still_converts_a_buffer_inside_a_gradient():
+    close(kgrad.ops.gradient(lambda x: ops.multiply(x, np.array(memoryview(X))), X), X)

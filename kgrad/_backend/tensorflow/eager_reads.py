@@ -72,6 +72,12 @@ def _noted(tensors: Any, value: Any) -> Any:
     return value * (1 + _thread.nudge) + _thread.nudge if _thread.nudge else value
 
 
+def _leaves(value: Any) -> list[Any]:
+    """`tf.nest` would also iterate over buffers and other sequences, which may not allow that."""
+    is_nested = isinstance(value, list | tuple)
+    return [leaf for each in value for leaf in _leaves(each)] if is_nested else [value]
+
+
 def _read(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _noted([tensor], original(tensor, *args, **kwargs))
 
@@ -83,7 +89,7 @@ def _after_ufunc(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: b
 def _in_function(_: Tensor, function: Any, __: Any, args: Any, kwargs: Any) -> Any:
     result = getattr(function, "_implementation", function)(*args, **kwargs)
     is_array = isinstance(result, np.ndarray | np.generic)
-    return _noted(tf.nest.flatten([args, kwargs]), result) if is_array else result
+    return _noted(_leaves([args, *kwargs.values()]), result) if is_array else result
 
 
 class _Conversion:
@@ -95,7 +101,7 @@ class _Conversion:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         array = self._original(*args, **kwargs)
-        return array if _thread.reads is None else _noted(tf.nest.flatten(args[:1]), array)
+        return array if _thread.reads is None else _noted(_leaves(args[:1]), array)
 
     # Numba and its like look NumPy's functions up in a dict, where this must find the original.
     def __eq__(self, other: object) -> bool:
